@@ -1,0 +1,53 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "tune_sgd/__init__.py").read_text())[0]
+
+TEST = ["pytest>=8", "pytest-timeout", "hypothesis"]
+
+setup(
+    name="tune_sgd",
+    version=VERSION,
+    description="Ray Tune trials that are distributed PyTorch trainings",
+    long_description=(HERE / "README.rst").read_text(encoding="utf-8"),
+    long_description_content_type="text/x-rst",
+    packages=find_packages(include=["tune_sgd", "tune_sgd.*"]),
+    package_data={"tune_sgd": ["py.typed"]},
+    python_requires=">=3.10",
+    install_requires=[
+        "ray[tune]>=2.61,<3",
+        "torch>=2.6",
+        "pandas>=2.0",
+        "tensorboardX>=2.6",
+        "cloudpickle>=3.0",
+        "numpy>=1.24",
+        "psutil>=5.9",
+        "tqdm>=4.60",
+    ],
+    extras_require={
+        "test": TEST,
+        "dev": [
+            *TEST,
+            "build",
+            "mypy",
+            "optuna",
+            "pandas-stubs",
+            "ruff",
+            "scikit-learn",
+            "sphinx",
+            "tensorboard",
+            "torchmetrics",
+            "transformers",
+            "types-psutil",
+            "types-tqdm",
+        ],
+    },
+    classifiers=[
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
+)

@@ -1,0 +1,45 @@
+"""Ray Tune trials that are distributed PyTorch trainings."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tune_sgd.errors import CheckpointError, ReplicaError, SettingsError, TuneSGDError
+
+if TYPE_CHECKING:
+    from tune_sgd.checkpoint import load_model
+    from tune_sgd.replica.operator import TrainingOperator
+    from tune_sgd.trainer import PyTorchTrainer
+    from tune_sgd.trial.pytorch import PyTorchTrainable
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "PyTorchTrainable",
+    "PyTorchTrainer",
+    "ReplicaError",
+    "SettingsError",
+    "TrainingOperator",
+    "TuneSGDError",
+    "load_model",
+]
+
+# Imported on first use: torch and ray.tune take seconds, and most processes need only one of them.
+_HOMES = {
+    "PyTorchTrainable": "trial.pytorch",
+    "PyTorchTrainer": "trainer",
+    "TrainingOperator": "replica.operator",
+    "load_model": "checkpoint",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tune_sgd' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tune_sgd.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

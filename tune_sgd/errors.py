@@ -1,0 +1,49 @@
+"""The errors that tune_sgd raises."""
+
+from __future__ import annotations
+
+
+class TuneSGDError(Exception):
+    """Base class of every error of this package."""
+
+
+class SettingsError(TuneSGDError, ValueError):
+    """A setting, or what a creator returned, cannot be used."""
+
+
+class CheckpointError(TuneSGDError):
+    """A checkpoint cannot be written, read, or loaded into this run."""
+
+
+class ReplicaError(TuneSGDError):
+    """A replica raised, died or got stuck.
+
+    Attributes:
+        rank: The rank that failed first.
+        host: The name of its machine.
+        remote_traceback: Its traceback, or its stack if it was stuck. Empty if it died.
+    """
+
+    def __init__(
+        self, message: str, rank: int | None = None, host: str = "", remote_traceback: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.host = host
+        self.remote_traceback = remote_traceback
+
+
+class ReplicaSettingsError(ReplicaError, SettingsError):
+    """Bad input that only shows inside a replica, where the creators run."""
+
+
+class ReplicaLostError(ReplicaError):
+    """A replica's process or machine is gone. The one fault that `max_retries` covers."""
+
+
+class ReplicaStuckError(ReplicaError):
+    """A rank did not finish a call in time, so it cannot take another."""
+
+
+class PeerError(TuneSGDError):
+    """Raised inside a replica when another rank left the group, or was waited for too long."""

@@ -1,0 +1,138 @@
+"""Reducing metrics over batches and ranks, and the stand-in values of a diverged trial."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tune_sgd.errors import SettingsError
+
+#: A loss this large counts as diverged, and stands in for a diverged trial's losses.
+WORST_LOSS = 1e30
+REDUCTIONS = ("mean", "sum", "min", "max", "last")
+_PREFIXES = ("train_", "val_")
+
+
+def plain(value: Any) -> Any:
+    """`value` with tensors and arrays as Python numbers and lists."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def prefixed(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    named = {key if key.startswith(prefix) else prefix + key: v for key, v in metrics.items()}
+    if len(named) < len(metrics):
+        twice = next(key for key in metrics if prefix + key in metrics)
+        raise SettingsError(
+            f"The metrics {twice!r} and {prefix + twice!r} would both be reported as "
+            f"{prefix + twice!r}. Rename one of them."
+        )
+    return named
+
+
+def declared(table: Mapping[str, Any], key: str, default: Any = None) -> Any:
+    """A metric's entry in an operator's table, which may name it with or without its prefix."""
+    if key in table:
+        return table[key]
+    for prefix in _PREFIXES:
+        if key.startswith(prefix):
+            return table.get(key.removeprefix(prefix), default)
+    return default
+
+
+@dataclass
+class Total:
+    """One metric's running total on one rank."""
+
+    reduction: str = "mean"
+    #: For a mean, the weighted sum.
+    value: Any = None
+    weight: float = 0.0
+    #: The batch that added to it last, which decides "last" between ranks.
+    batch: int = -1
+
+    def add(self, value: Any, weight: float, batch: int) -> None:
+        if not is_number(value):
+            self.reduction = "other"
+        elif self.reduction == "mean":
+            # Not value * 0: a mean over no tokens is NaN.
+            value = value * weight if weight else 0.0
+        self._fold(value, weight, batch)
+
+    def merge(self, higher_rank: Total) -> None:
+        if "other" in (self.reduction, higher_rank.reduction):
+            if self.reduction != "other":
+                self.reduction, self.value = "other", higher_rank.value
+        elif self.reduction != "last" or higher_rank.batch > self.batch:
+            self._fold(higher_rank.value, higher_rank.weight, higher_rank.batch)
+
+    def result(self) -> Any:
+        if self.reduction == "mean":
+            return self.value / self.weight if self.weight else math.nan
+        return self.value
+
+    def _fold(self, value: Any, weight: float, batch: int) -> None:
+        if self.batch < 0 or self.reduction in ("last", "other"):
+            self.value = value
+        elif self.reduction in ("mean", "sum"):
+            self.value += value
+        elif math.isnan(value):
+            self.value = value
+        else:
+            self.value = (min if self.reduction == "min" else max)(self.value, value)
+        self.weight += weight
+        self.batch = max(self.batch, batch)
+
+
+def merge_totals(ranks: Iterable[Mapping[str, Total]]) -> dict[str, Any]:
+    """Each metric, reduced over the ranks that have it."""
+    merged: dict[str, Total] = {}
+    for totals in ranks:
+        for key, total in totals.items():
+            if key in merged:
+                merged[key].merge(total)
+            else:
+                merged[key] = Total(**vars(total))
+    return {key: total.result() for key, total in merged.items()}
+
+
+def merge_loop_results(ranks: Sequence[tuple[Mapping[str, Any], int]]) -> dict[str, Any]:
+    """What the ranks' loops returned, averaged by the samples that each rank saw."""
+    merged = {}
+    for key in dict.fromkeys(key for metrics, _ in ranks for key in metrics):
+        reports = [(metrics[key], samples) for metrics, samples in ranks if key in metrics]
+        others = [value for value, _ in reports if not is_number(value)]
+        counted = [report for report in reports if report[1]] or [(v, 1) for v, _ in reports]
+        if others:
+            merged[key] = others[0]
+        elif all(value == counted[0][0] for value, _ in counted):
+            # Already global: averaging would only round it, and turn a count into a float.
+            merged[key] = counted[0][0]
+        else:
+            merged[key] = sum(v * n for v, n in counted) / sum(n for _, n in counted)
+    return merged
+
+
+def loss_diverged(loss: Any) -> bool:
+    return is_number(loss) and not abs(loss) < WORST_LOSS
+
+
+def stand_ins(keys: Iterable[str], worst: Mapping[str, float]) -> dict[str, float]:
+    """The worst finite value of each metric: Tune's schedulers pass over NaN."""
+    values = {}
+    for key in keys:
+        words = key.split("_")
+        default = WORST_LOSS if "loss" in words else 0.0 if "accuracy" in words else math.nan
+        values[key] = declared(worst, key, default)
+    return values

@@ -1,0 +1,51 @@
+"""Seeding the global generators of Python, NumPy and torch together."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+RngState = tuple[Any, Any, torch.Tensor]
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A seed that depends on all the parts, so that neighbouring steps and ranks are unrelated."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    # torch.manual_seed also visits every kind of accelerator, which costs more than a small step.
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def get_rng_state() -> RngState:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def set_rng_state(state: RngState) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.set_rng_state(state[2])
+
+
+@contextmanager
+def isolated_rng(seed: int | None = None) -> Iterator[None]:
+    """Runs a block, seeded if asked, and leaves the generators as they were."""
+    outer = get_rng_state()
+    try:
+        if seed is not None:
+            seed_all(seed)
+        yield
+    finally:
+        set_rng_state(outer)
