@@ -1,0 +1,118 @@
+"""Reading a dataset that is indexed by key: each rank loads only its own samples."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+
+from tune_sgd.replica.data.order import epoch_order
+from tune_sgd.replica.data.pieces import Cursor, Cutter, Piece
+from tune_sgd.replica.data.source import Source
+from tune_sgd.seeding import derive_seed, seed_all
+
+
+class _Request(NamedTuple):
+    keys: Sequence[Any]
+    seed_parts: tuple[int, ...]
+    piece: Piece
+
+
+class _Fetcher(Dataset[Piece]):
+    """Loads a whole piece for each request, seeded, in whichever process it runs."""
+
+    def __init__(self, source: Source) -> None:
+        self._dataset = source.dataset
+        self._collate = source.collate
+        self._tensors = (
+            _plain_tensors(source.dataset) if source.collate is default_collate else None
+        )
+
+    def __getitem__(self, request: _Request) -> Piece:
+        return Piece(self._load(request) if request.keys else None, *request.piece[1:])
+
+    def _load(self, request: _Request) -> Any:
+        if self._tensors is not None:
+            tensors, rows = self._tensors
+            index = torch.from_numpy(rows[np.asarray(request.keys)])
+            return [tensor.index_select(0, index.to(tensor.device)) for tensor in tensors]
+        seed_all(derive_seed("load", *request.seed_parts))
+        if getattr(self._dataset, "__getitems__", None):
+            return self._collate(self._dataset.__getitems__(list(request.keys)))
+        return self._collate([self._dataset[key] for key in request.keys])
+
+
+class _Requests:
+    """The sampler of a loader that is kept from epoch to epoch."""
+
+    pending: Iterator[_Request] = iter(())
+
+    def __iter__(self) -> Iterator[_Request]:
+        return self.pending
+
+
+class IndexedReader:
+    def __init__(self, source: Source, cutter: Cutter, rank: int) -> None:
+        self._source = source
+        self._cutter = cutter
+        self._rank = rank
+        self._fetcher = _Fetcher(source)
+        self._requests = _Requests()
+        self._loader = None
+        if source.subprocesses or source.process_options.get("pin_memory"):
+            self._loader = source.loader(self._fetcher, sampler=self._requests)
+        self._epoch: tuple[tuple[int, int], Sequence[Any], list[int] | None] | None = None
+
+    def read(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[Piece]:
+        requests = self._plan(seed, epoch, cursor)
+        if self._loader is None:
+            return map(self._fetcher.__getitem__, requests)
+        self._requests.pending = requests
+        return iter(self._loader)
+
+    def count(self, seed: int, epoch: int, cursor: Cursor) -> int:
+        return len(self._bounds(seed, epoch, cursor)[1]) - 1
+
+    def _plan(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[_Request]:
+        keys, bounds = self._bounds(seed, epoch, cursor)
+        for start, stop in itertools.pairwise(bounds):
+            part, samples = self._cutter.cut(stop - start, start)
+            piece = Piece(
+                None, len(part), samples, stop - start, stop == bounds[-1], Cursor((stop,))
+            )
+            own = keys[start + part.start : start + part.stop]
+            yield _Request(own, (seed, epoch, start, self._rank), piece)
+
+    def _bounds(self, seed: int, epoch: int, cursor: Cursor) -> tuple[Sequence[Any], list[int]]:
+        """The epoch's keys, and the offsets that bound each batch from `cursor` on."""
+        if self._epoch is None or self._epoch[0] != (seed, epoch):
+            order, ends = epoch_order(self._source, seed, epoch), None
+            if self._source.batch_sampler is not None:
+                ends = list(itertools.accumulate(len(batch) for batch in order if len(batch)))
+                order = list(itertools.chain.from_iterable(order))
+            self._epoch = (seed, epoch), order, ends
+        _, keys, ends = self._epoch
+        start = sum(cursor.samples)
+        if ends is not None:
+            return keys, [start, *ends[bisect.bisect_right(ends, start) :]]
+        size = self._source.batch_size
+        assert size is not None
+        bounds = [start, *range(start + size, len(keys) + 1, size)]
+        if bounds[-1] < len(keys) and not self._source.drop_last:
+            bounds.append(len(keys))
+        return keys, bounds
+
+
+def _plain_tensors(dataset: Any) -> tuple[Sequence[torch.Tensor], np.ndarray] | None:
+    """The tensors behind a TensorDataset, or Subsets of one, and the row of each of its samples."""
+    kind = type(dataset)
+    if kind.__getitem__ is TensorDataset.__getitem__ and not hasattr(dataset, "__getitems__"):
+        return dataset.tensors, np.arange(len(dataset.tensors[0]))
+    if kind is Subset and (inner := _plain_tensors(dataset.dataset)) is not None:
+        return inner[0], inner[1][np.asarray(dataset.indices, dtype=np.int64)]
+    return None

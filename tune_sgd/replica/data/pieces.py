@@ -1,0 +1,74 @@
+"""How a global batch is cut among the ranks, and what one rank gets of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+
+class Cursor(NamedTuple):
+    """How far an epoch has been read. It counts samples, so it outlasts a new batch size."""
+
+    #: A stream has one count for each loader subprocess. Empty at the start of an epoch.
+    samples: tuple[int, ...] = ()
+    #: The subprocess whose batch comes next.
+    turn: int = 0
+
+
+class Piece(NamedTuple):
+    """One rank's part of a global batch."""
+
+    #: None if the rank has no share and needs no filler.
+    batch: Any
+    #: The samples in `batch`.
+    size: int
+    #: Those that count: 0 for a filler, which only keeps the rank in step with the others.
+    samples: int
+    #: The samples in the whole batch that this was cut from.
+    total: int
+    #: Whether it ends the epoch.
+    last: bool
+    #: Where the epoch stands after it.
+    cursor: Cursor
+    #: Of a stream that every rank must read alike.
+    fingerprint: int = 0
+
+
+class Reader(Protocol):
+    def read(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[Piece]:
+        """The pieces from `cursor` to the end of the epoch."""
+
+    def count(self, seed: int, epoch: int, cursor: Cursor) -> int | None:
+        """How many pieces `read` would give, or None if only reading can tell."""
+
+
+def even_parts(total: int, parts: int) -> list[range]:
+    """`range(total)` in consecutive parts whose lengths differ by 1 at most, the longer first."""
+    length, longer = divmod(total, parts)
+    bounds = [part * length + min(part, longer) for part in range(parts + 1)]
+    return [range(bounds[part], bounds[part + 1]) for part in range(parts)]
+
+
+@dataclass(frozen=True)
+class Cutter:
+    rank: int = 0
+    ranks: int = 1
+    #: The smallest share worth giving out. BatchNorm cannot train on one sample.
+    least: int = 1
+    #: Whether a rank with no share gets a filler, as training needs, or nothing.
+    fills: bool = True
+
+    def cut(self, total: int, offset: int = 0) -> tuple[range, int]:
+        """The samples that this rank loads from a batch of `total`, and how many of them count.
+
+        `offset` is the number of samples before the batch.
+        """
+        parts = even_parts(total, max(1, min(self.ranks, total // self.least)))
+        # Without fillers, small batches go round, since torchmetrics fails on a rank with none.
+        place = (
+            self.rank if self.fills or total >= self.ranks else (self.rank - offset) % self.ranks
+        )
+        if place < len(parts):
+            return parts[place], len(parts[place])
+        return parts[0] if self.fills else range(0), 0

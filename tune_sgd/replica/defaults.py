@@ -1,0 +1,185 @@
+"""What the hooks of `TrainingOperator` do unless they are overridden."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tune_sgd.errors import SettingsError
+from tune_sgd.metrics import merge_totals, prefixed
+from tune_sgd.replica import default_loss
+from tune_sgd.replica.batches import count_samples, slice_batch
+from tune_sgd.replica.data.pieces import even_parts
+from tune_sgd.replica.operator import overrides
+from tune_sgd.replica.tally import LOSS_KEYS, Tally
+
+if TYPE_CHECKING:
+    from tune_sgd.replica.run import Run
+
+
+class Defaults:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._operator = operator = run.operator
+        #: The stand-in for a missing loss, to tell it from one that the user chose.
+        self.fallback_criterion = torch.nn.MSELoss()
+        #: Whether a step went through `train_batch`, the only one that honours micro_batch_size.
+        self.stepped = False
+        self._own_weight = overrides(operator, "loss_weight")
+        self._own_loss = overrides(operator, "compute_loss")
+        self._reads_targets = not overrides(operator, "compute_loss", "train_batch", "train_epoch")
+        #: The answers behind the last accuracy, which are tokens if the targets are sequences.
+        self._answers: Any = None
+        self._predictions: list[default_loss.Prediction] | None = None
+
+    def weighs_samples(self, batch: Any) -> bool:
+        """Whether the loss weight is the count of samples, which ranks know of each other."""
+        return not self._own_weight and not self._weighs_targets(batch)
+
+    def loss_weight(self, batch: Any) -> float | torch.Tensor:
+        if self._weighs_targets(batch):
+            return default_loss.target_weight(self._operator.criterion, batch)
+        return self._size_of(batch)
+
+    def weight_of(self, batch: Any) -> float:
+        weight = self._operator.loss_weight(batch)
+        try:
+            number = float(weight)
+        except (TypeError, ValueError, RuntimeError):
+            number = math.nan
+        if not 0 <= number < math.inf:
+            raise SettingsError(f"loss_weight returned {weight!r}. Expected one number, 0 or more.")
+        return number
+
+    def compute_loss(self, batch: Any) -> torch.Tensor:
+        criterion = self._operator.criterion
+        is_cut = self._run.group.size > 1 or self._run.settings.micro_batch_size
+        if is_cut and getattr(criterion, "reduction", None) == "sum":
+            raise SettingsError(
+                "The loss has reduction='sum', but the parts of a batch are averaged, so its "
+                "gradient would change with the worker count. Use reduction='mean'."
+            )
+        given = criterion is not self.fallback_criterion
+        loss, prediction = default_loss.forward(self._operator.model, criterion, given, batch)
+        if self._predictions is not None:
+            self._predictions[:] = [prediction]
+        return loss  # type: ignore[no-any-return]
+
+    def train_batch(self, batch: Any) -> dict[str, Any]:
+        sync = self._run.sync
+        self.stepped = True
+        parts = self._micro_batches(batch)
+        # A part that weighs nothing has no mean. One is kept, so that the rank still exchanges.
+        parts = [part for part in parts if part[1]] or [(parts[0][0], 1.0)]
+        total: Any = None
+        with sync.managed_step():
+            for index, (part, fraction) in enumerate(parts):
+                loss = self._loss(part, fraction)
+                sync.backward(loss, last=index == len(parts) - 1)
+                total = loss.detach() if total is None else total + loss.detach()
+        return {"loss": total}
+
+    def validate_batch(self, batch: Any) -> dict[str, Any]:
+        total: Any = 0.0
+        counts = []
+        for part, fraction in self._micro_batches(batch):
+            loss, prediction = self._loss_and_prediction(part, fraction)
+            total = total + loss if fraction else total
+            counts.append(
+                prediction and default_loss.count_correct(prediction, self._operator.criterion)
+            )
+        metrics = {"loss": total}
+        if all(counts):
+            right, answers = (sum(column) for column in zip(*counts, strict=True))
+            metrics["accuracy"] = torch.as_tensor(right).double() / answers
+            self._answers = answers
+        return metrics
+
+    def loop(
+        self,
+        hook: Callable[[Any, dict[str, Any]], Any],
+        iterator: Iterator[Any],
+        info: dict[str, Any],
+        prefix: str,
+    ) -> dict[str, Any]:
+        run = self._run
+        skip_overflows = prefix == "train_" and run.sync.scaler.is_enabled()
+        tally = Tally(self._operator.reductions, prefix, skip_overflows)
+        for count, batch in enumerate(iterator):
+            step, self._answers = run.step, None
+            metrics = hook(
+                batch, {**info, "batch_idx": step.index, "global_step": run.position.global_step}
+            )
+            metrics = checked_metrics(metrics, hook.__name__)
+            if step.samples:
+                order = count if prefix == "train_" else step.index
+                weights = {"accuracy": self._answers} if self._answers is not None else {}
+                tally.add(
+                    metrics, step.samples, weights | dict.fromkeys(LOSS_KEYS, step.weight), order
+                )
+        return prefixed(merge_totals(run.group.gather(tally.totals())), prefix)
+
+    def _weighs_targets(self, batch: Any) -> bool:
+        return self._reads_targets and default_loss.weighs_targets(self._operator.criterion, batch)
+
+    def _size_of(self, batch: Any) -> int:
+        step = self._run.step
+        return step.size if batch is step.batch else count_samples(batch)
+
+    def _micro_batches(self, batch: Any) -> list[tuple[Any, float]]:
+        """The parts to forward one by one, each with its fraction of the loss."""
+        most = self._run.settings.micro_batch_size
+        if most is None or (size := self._size_of(batch)) <= most:
+            return [(batch, 1.0)]
+        parts = [
+            slice_batch(batch, part, size) for part in even_parts(size, math.ceil(size / most))
+        ]
+        weights = [self.weight_of(part) for part in parts]
+        total = sum(weights) or 1.0
+        return [(part, weight / total) for part, weight in zip(parts, weights, strict=True)]
+
+    def _loss(self, batch: Any, fraction: float) -> torch.Tensor:
+        with self._run.timeline.span("forward"):
+            loss = self._operator.compute_loss(batch)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = f"shape {tuple(loss.shape)}" if hasattr(loss, "shape") else type(loss).__name__
+            raise SettingsError(
+                f"The loss is of {found}. Expected a tensor with one number, the batch's mean. To "
+                "return more than the loss, override train_batch and validate_batch."
+            )
+        return loss if fraction == 1.0 else loss * fraction
+
+    def _loss_and_prediction(
+        self, batch: Any, fraction: float
+    ) -> tuple[torch.Tensor, default_loss.Prediction | None]:
+        criterion = self._operator.criterion
+        self._predictions = seen = []
+        watch = None
+        if self._own_loss and isinstance(criterion, default_loss.CLASS_LOSSES):
+            # Whatever the user's forward pass is, a class loss is given the scores and the classes.
+            watch = criterion.register_forward_pre_hook(
+                lambda _, args: (
+                    seen.append(default_loss.Prediction(*args)) if len(args) == 2 else None
+                )
+            )
+        try:
+            loss = self._loss(batch, fraction)
+        finally:
+            self._predictions = None
+            if watch is not None:
+                watch.remove()
+        return loss, seen[0] if len(seen) == 1 else None
+
+
+def checked_metrics(metrics: Any, hook: str) -> Mapping[str, Any]:
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping) or not all(isinstance(key, str) for key in metrics):
+        raise SettingsError(
+            f"{hook} returned a {type(metrics).__name__}. Expected a dict of metrics by name, "
+            "such as {'loss': loss}."
+        )
+    return metrics

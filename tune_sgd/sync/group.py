@@ -1,0 +1,139 @@
+"""The collectives that training needs, on a torch.distributed group."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+#: For each rank, the flat tensors that make up its shard.
+Shards = Sequence[Sequence[torch.Tensor]]
+
+# The newer names arrived in torch 2.13, which deprecates the older ones.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Group:
+    """One rank's view of the replicas. Every rank must make the same calls in the same order.
+
+    In a weighted sum each rank passes its `share`, and the shares add up to 1.
+    """
+
+    #: Pickles up to this size take one round trip instead of two.
+    small_bytes = 1022
+    #: The most bytes that one `reduce_scatter` or `all_gather` may move. None for no limit.
+    round_bytes: int | None = None
+
+    def __init__(self, rank: int, size: int, device: torch.device, backend: str) -> None:
+        self.rank = rank
+        self.size = size
+        self.device = device
+        self.backend = backend
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        if self.size == 1:
+            return [value]
+        payload = pickle.dumps(value)
+        payloads = self._gather_small(payload if len(payload) <= self.small_bytes else b"")
+        if all(payloads):
+            return [pickle.loads(payload) for payload in payloads]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def gather_on_first(self, value: Any) -> list[Any] | None:
+        """Every rank's `value` on rank 0, and None on the others."""
+        values: list[Any] | None = [None] * self.size if self.rank == 0 else None
+        dist.gather_object(value, values, dst=0)
+        return values
+
+    def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Gives every rank the values that rank 0 has."""
+        if self.size == 1:
+            return
+        for batch in _batches_of_one_kind(tensors):
+            flat = torch.cat([tensor.detach().reshape(-1) for tensor in batch])
+            self._broadcast_flat(flat)
+            if self.rank:
+                for tensor, values in zip(
+                    batch, flat.split([t.numel() for t in batch]), strict=True
+                ):
+                    tensor.detach().copy_(values.view(tensor.shape))
+
+    def weighted_sum(self, flat: torch.Tensor, share: float) -> torch.futures.Future[torch.Tensor]:
+        """Starts to replace `flat` by its weighted sum over the ranks."""
+        work = dist.all_reduce(weigh(flat, share, out=flat), async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+
+    def reduce_scatter(self, shards: Shards, share: float, out: torch.Tensor) -> None:
+        """Writes the weighted sum of this rank's shard to `out`. All shards pad to its length."""
+        packed = out.new_zeros(self.size, len(out))
+        for row, shard in zip(packed, shards, strict=True):
+            pack(shard, row)
+        _reduce_scatter(out, weigh(packed, share, out=packed).view(-1))
+
+    def all_gather(self, shards: Shards, width: int) -> None:
+        """Fills each other rank's shard with that rank's values. `width` is the longest."""
+        packed = shards[0][0].new_empty(self.size, width)
+        own = packed.new_zeros(width)
+        pack(shards[self.rank], own)
+        _all_gather(packed.view(-1), own)
+        for rank, shard in enumerate(shards):
+            if rank != self.rank:
+                unpack(packed[rank], shard)
+
+    def close(self) -> None:
+        """Frees what the group holds beside the torch.distributed group."""
+
+    def _gather_small(self, payload: bytes) -> list[bytes]:
+        frame = len(payload).to_bytes(2, "little") + payload.ljust(self.small_bytes, b"\0")
+        frames = torch.empty(self.size * len(frame), dtype=torch.uint8, device="cpu")
+        _all_gather(frames, torch.frombuffer(bytearray(frame), dtype=torch.uint8))
+        rows = [row.tobytes() for row in frames.view(self.size, -1).numpy()]
+        return [row[2 : 2 + int.from_bytes(row[:2], "little")] for row in rows]
+
+    def _broadcast_flat(self, flat: torch.Tensor) -> None:
+        # As bytes, since gloo lacks some dtypes.
+        dist.broadcast(flat.view(torch.uint8), src=0)
+
+
+def weigh(values: torch.Tensor, share: float, out: torch.Tensor) -> torch.Tensor:
+    # Not values * 0: the gradient of a rank with no share may be NaN.
+    if not share:
+        return out.zero_()
+    return values.mul_(share) if out is values else torch.mul(values, share, out=out)
+
+
+def pack(shard: Sequence[torch.Tensor], buffer: torch.Tensor) -> torch.Tensor:
+    """Copies a shard to the start of `buffer`, and returns that part."""
+    filled = buffer[: sum(len(part) for part in shard)]
+    return torch.cat(list(shard), out=filled) if shard else filled
+
+
+def unpack(buffer: torch.Tensor, shard: Sequence[torch.Tensor]) -> None:
+    if shard:
+        sizes = [len(part) for part in shard]
+        torch.split_with_sizes_copy(buffer[: sum(sizes)], sizes, out=list(shard))
+
+
+def _batches_of_one_kind(
+    tensors: Sequence[torch.Tensor], limit_bytes: int = 32 << 20
+) -> list[list[torch.Tensor]]:
+    batches: list[list[torch.Tensor]] = []
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[torch.Tensor], int]] = {}
+    for tensor in tensors:
+        if tensor.is_sparse or not tensor.numel():
+            continue
+        kind = (tensor.dtype, tensor.device)
+        batch, size = filling.get(kind, ([], limit_bytes))
+        if size + tensor.nbytes > limit_bytes:
+            batch, size = [], 0
+            batches.append(batch)
+        batch.append(tensor)
+        filling[kind] = (batch, size + tensor.nbytes)
+    return batches
