@@ -1,0 +1,49 @@
+"""An ASHA sweep on scikit-learn's digits, in which every trial trains on two replicas."""
+
+import torch
+from ray import tune
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import TensorDataset, random_split
+
+from tune_sgd import PyTorchTrainer, load_model
+
+images, labels = load_digits(return_X_y=True)
+digits = TensorDataset(torch.tensor(images / 16).float(), torch.tensor(labels))
+train, validation, test = random_split(digits, [0.6, 0.2, 0.2], torch.Generator().manual_seed(0))
+
+
+def make_model(config):
+    return nn.Sequential(nn.Linear(64, config["width"]), nn.ReLU(), nn.Linear(config["width"], 10))
+
+
+trainable = PyTorchTrainer.as_trainable(
+    model_creator=make_model,
+    data_creator=lambda config: (train, validation),
+    optimizer_creator=lambda model, config: torch.optim.Adam(model.parameters(), config["lr"]),
+    loss_creator=nn.CrossEntropyLoss,
+    batch_size=64,
+    seed=0,
+    num_workers=2,
+    coordinator_cpus=0,  # so that two replicas fit on two cores
+)
+analysis = tune.run(
+    trainable,
+    config={
+        "lr": tune.grid_search([0.001, 0.003, 0.01, 0.03]),
+        "width": tune.grid_search([32, 128, 512]),
+    },
+    metric="val_loss",
+    mode="min",
+    scheduler=tune.schedulers.ASHAScheduler(max_t=30, grace_period=3),
+    checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=True),
+    reuse_actors=True,
+    verbose=0,
+)
+
+print(analysis.results_df[["config/lr", "config/width", "epoch", "val_loss", "val_accuracy"]])
+print("Best config:", analysis.best_config)
+model = load_model(analysis.best_checkpoint, make_model)
+inputs, targets = test[:]
+print(f"Test accuracy: {(model(inputs).argmax(1) == targets).float().mean():.1%}")
+print(f"Curves: tensorboard --logdir {analysis.experiment_path}")

@@ -1,0 +1,134 @@
+import os
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+sys.path.insert(0, str(ROOT / "release_tests"))
+
+from local_ray import keep_ray_local  # noqa: E402
+
+keep_ray_local()
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import psutil  # noqa: E402
+import pytest  # noqa: E402
+
+try:
+    from hypothesis import settings
+except ImportError:  # The GPU tests need only torch and pytest.
+    pass
+else:
+    settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+    settings.load_profile("quick")
+
+_running = {}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "start_ray" in item.fixturenames:
+            item.add_marker(pytest.mark.ray)
+    # Quick tests first, then those that share one Ray.
+    items.sort(key=lambda i: (bool(i.get_closest_marker("ray")), "big_ray" not in i.fixturenames))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _pickle_tests_by_value(request):
+    """Spares every replica the import of the test's module, with pytest and Tune."""
+    import cloudpickle
+
+    cloudpickle.register_pickle_by_value(request.module)
+    if "ray" in sys.modules:
+        import ray.cloudpickle
+
+        ray.cloudpickle.register_pickle_by_value(request.module)
+
+
+@pytest.fixture(scope="session")
+def start_ray():
+    """Gives a Ray with these options, keeping the one that runs if it is such. None stops it."""
+    import ray
+
+    def start(options):
+        if _running.get("options") != options or not ray.is_initialized():
+            ray.shutdown()
+            if options is not None:
+                ray.init(address="local", include_dashboard=False, **options)
+            _running["options"] = options
+
+    yield start
+    ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def big_ray(start_ray):
+    """CPUs and GPUs are logical, so two cores can stand for many."""
+    start_ray(
+        {"num_cpus": 9, "num_gpus": 4, "_system_config": {"prestart_worker_first_driver": False}}
+    )
+
+
+@pytest.fixture(scope="module")
+def small_ray(start_ray):
+    start_ray({"num_cpus": 2, "num_gpus": 0})
+
+
+@pytest.fixture(scope="module")
+def no_ray(start_ray):
+    start_ray(None)
+
+
+def leftovers():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        try:
+            title = " ".join(process.cmdline())
+            is_rank = "forkserver" in title and process.ppid() != os.getpid()
+            if is_rank or title.startswith(("ray::ReplicaActor", "ray::PyTorch", "ray::Mosaic")):
+                found.append(f"process {process.pid}: {title[:40]}")
+        except psutil.Error:
+            continue
+    ray = sys.modules.get("ray")
+    if ray is not None and ray.is_initialized():
+        groups = ray.util.placement_group_table().values()
+        found += [f"placement group {g['bundles']}" for g in groups if g["state"] != "REMOVED"]
+    return found
+
+
+def wait_until(condition, limit_s=30):
+    deadline = time.monotonic() + limit_s
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return met
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left():
+    def segments():
+        names = os.listdir("/dev/shm") if os.path.isdir("/dev/shm") else []
+        return {name for name in names if not name.startswith("sem.mp-")}
+
+    before, segments_before = set(leftovers()), segments()
+    yield
+    wait_until(lambda: set(leftovers()) <= before)
+    assert set(leftovers()) <= before
+    assert segments() <= segments_before
+
+
+@pytest.fixture
+def trainer():
+    """Makes PyTorchTrainers whose replicas are plain processes, and shuts them down."""
+    from tests import toys
+    from tests.quick_trainer import QuickTrainer
+
+    made = []
+
+    def make(num_workers=2, **settings):
+        made.append(QuickTrainer(**{**toys.REGRESSION, **settings}, num_workers=num_workers))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.shutdown()

@@ -1,0 +1,47 @@
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import ROOT
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / name), run_name="example")
+
+
+def test_the_demo(no_ray, tmp_path):
+    demo = [sys.executable, ROOT / "examples" / "digits_asha.py"]
+    output = subprocess.run(
+        demo, cwd=tmp_path, text=True, stdout=subprocess.PIPE, check=True
+    ).stdout
+    epochs = [int(count) for count in re.findall(r"^\w+_\d{5} +\S+ +\d+ +(\d+)", output, re.M)]
+    assert len(epochs) == 12
+    assert min(epochs) < max(epochs) == 30, "ASHA stopped nothing"
+    assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 95
+    assert "tensorboard --logdir" in output
+
+
+def test_the_gan_learns_the_ring(big_ray):
+    radii = example("gan.py")["main"]([])
+    assert radii.mean() == pytest.approx(2, abs=0.3)
+    assert radii.std() < 0.5
+
+
+def test_the_text_classifier_learns(big_ray, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    script = example("text_classifier.py")
+    words = sorted({word for text in script["toy_reviews"]()["text"] for word in text.split()})
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+    tokenizer = transformers.BertTokenizer(vocab={w: i for i, w in enumerate(vocabulary)})
+    tokenizer.save_pretrained(tmp_path)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    transformers.set_seed(0)
+    config = transformers.BertConfig(vocab_size=len(vocabulary), num_hidden_layers=1, **shape)
+    transformers.BertModel(config).save_pretrained(tmp_path)
+
+    result = script["main"](["--model", str(tmp_path), "--lr", "0.01", "--steps", "100"])
+    assert result["val_accuracy"] > 0.9
+    assert result["lr"] == pytest.approx(0.01 / 90)

@@ -1,0 +1,1 @@
+"""The replica actors: placing, starting, calling and replacing them. Needs Ray core, not torch."""

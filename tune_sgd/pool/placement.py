@@ -1,0 +1,88 @@
+"""Reserving a place for each replica."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import weakref
+from dataclasses import dataclass
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from tune_sgd.errors import SettingsError
+from tune_sgd.pool import capacity
+from tune_sgd.settings import PoolSettings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Slot:
+    group: PlacementGroup
+    #: -1 lets Ray choose among the group's bundles.
+    bundle: int
+
+
+class Reservation:
+    """The placement groups of a pool that Tune did not reserve for."""
+
+    def __init__(self, settings: PoolSettings, replicas_per_bundle: int = 1) -> None:
+        self._settings = settings
+        self._replicas_per_bundle = replicas_per_bundle
+        self._groups: list[PlacementGroup] = []
+        # A placement group outlives its handle, so a forgotten trainer would hold its CPUs.
+        weakref.finalize(self, _remove, self._groups).atexit = False
+
+    def check(self, replicas: int) -> None:
+        """Raises if this many replicas can never be placed. Starts Ray if they need it."""
+        if not replicas:
+            return
+        if not ray.is_initialized():
+            ray.init()
+        pool = dataclasses.replace(
+            self._settings,
+            num_workers=replicas // self._replicas_per_bundle,
+            resources_per_worker=self._bundle() | {"CPU": self._bundle().get("CPU", 0)},
+        )
+        if (outer := _enclosing_group()) is not None:
+            taken = ray.get_runtime_context().get_assigned_resources()
+            first, *others = outer.bundle_specs
+            free = [{name: n - taken.get(name, 0) for name, n in first.items()}, *others]
+            if problem := capacity.shortfall(free, pool, owner="the enclosing placement group"):
+                raise SettingsError(f"{problem} In a sweep, use PyTorchTrainer.as_trainable.")
+        elif problem := capacity.shortfall(capacity.cluster_nodes(), pool):
+            if not capacity.may_autoscale():
+                raise SettingsError(problem)
+            logger.warning("Waiting for the cluster to grow: %s", problem)
+
+    def add(self, replicas: int) -> list[Slot]:
+        if not replicas:
+            return []
+        if (outer := _enclosing_group()) is not None:
+            return [Slot(outer, -1)] * replicas
+        bundles = [self._bundle()] * (replicas // self._replicas_per_bundle)
+        self._groups.append(ray.util.placement_group(bundles, strategy="PACK"))
+        return [
+            Slot(self._groups[-1], rank // self._replicas_per_bundle) for rank in range(replicas)
+        ]
+
+    def release(self) -> None:
+        _remove(self._groups)
+
+    def _bundle(self) -> dict[str, float]:
+        return {name: n * self._replicas_per_bundle for name, n in self._settings.resources.items()}
+
+
+def _enclosing_group() -> PlacementGroup | None:
+    """The group that this process's children must stay inside, as in a function trainable."""
+    if ray.get_runtime_context().should_capture_child_tasks_in_placement_group:
+        return ray.util.get_current_placement_group()
+    return None
+
+
+def _remove(groups: list[PlacementGroup]) -> None:
+    while groups:
+        group = groups.pop()
+        if ray.is_initialized():
+            ray.util.remove_placement_group(group)

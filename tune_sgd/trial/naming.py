@@ -1,0 +1,42 @@
+"""A name for a bound trainable: the same in every process, and another for other settings.
+
+Tune registers a class under its name, so two of one name would overwrite each other, and
+`Tuner.restore` asks for the name that the sweep began with.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import zlib
+from typing import Any
+
+from tune_sgd.settings import Layer, PoolSettings
+
+# A restored sweep may well run on other hardware.
+_IGNORED = {field.name for field in dataclasses.fields(PoolSettings)} | {
+    "coordinator_cpus",
+    "placement_strategy",
+}
+
+
+def name_for(base: str, layer: Layer) -> str:
+    values = {name: value for name, value in layer.values.items() if name not in _IGNORED}
+    return f"{base}_{zlib.crc32(repr(_outline(values, depth=3)).encode()) % 16**6:06x}"
+
+
+def _outline(value: Any, depth: int) -> Any:
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if depth and isinstance(value, dict):
+        return sorted((str(key), repr(_outline(item, depth - 1))) for key, item in value.items())
+    if depth and isinstance(value, list | tuple):
+        return [_outline(item, depth - 1) for item in value[:20]]
+    if isinstance(value, functools.partial):
+        return _outline([value.func, *value.args, value.keywords], depth)
+    name = getattr(value, "__qualname__", type(value).__qualname__)
+    if depth and name.endswith("<lambda>"):
+        # A named function's body is left out, so that a sweep can be restored after a fix.
+        code = value.__code__
+        return name, code.co_names, _outline(code.co_consts, 1)
+    return name
