@@ -45,3 +45,14 @@ def test_the_text_classifier_learns(big_ray, tmp_path):
     result = script["main"](["--model", str(tmp_path), "--lr", "0.01", "--steps", "100"])
     assert result["val_accuracy"] > 0.9
     assert result["lr"] == pytest.approx(0.01 / 90)
+
+
+def test_pbt_on_fashion_mnist(small_ray, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    script = example("fashion_pbt.py")
+    if not script["fashion_mnist"].DEBIAN_FOLDER.is_dir():
+        pytest.skip("needs Debian's dataset-fashion-mnist")
+    assert script["main"](["--population=4", "--iterations=5", f"--storage={tmp_path}"]) > 0.8
+    assert list(tmp_path.glob("*/pbt_global.txt"))
+    with pytest.raises(SystemExit, match="lacks train-images"):
+        script["main"]([f"--data={tmp_path}"])

@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from tune_sgd.checkpoint import load_model
     from tune_sgd.replica.operator import TrainingOperator
     from tune_sgd.trainer import PyTorchTrainer
+    from tune_sgd.trial.pbt import PopulationBasedTraining
     from tune_sgd.trial.pytorch import PyTorchTrainable
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
+    "PopulationBasedTraining",
     "PyTorchTrainable",
     "PyTorchTrainer",
     "ReplicaError",
@@ -28,6 +30,7 @@ __all__ = [
 
 # Imported on first use: torch and ray.tune take seconds, and most processes need only one of them.
 _HOMES = {
+    "PopulationBasedTraining": "trial.pbt",
     "PyTorchTrainable": "trial.pytorch",
     "PyTorchTrainer": "trainer",
     "TrainingOperator": "replica.operator",

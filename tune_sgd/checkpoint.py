@@ -31,7 +31,7 @@ _SCALARS = (type(None), bool, int, float, str, bytes)
 
 
 def storable(value: Any, where: str, tensors: bool = True) -> Any:
-    """`value` in the types that `torch.load(weights_only=True)` accepts, with tensors on the CPU."""
+    """`value` in types that `torch.load(weights_only=True)` accepts, with tensors on the CPU."""
     if type(value) in _SCALARS:
         return value
     if isinstance(value, np.generic):

@@ -92,6 +92,9 @@ def function_of(*parameters: str) -> Check:
         usage = f"{name}({', '.join(parameters)})"
         if not isinstance(value, type) and hasattr(value, "state_dict"):
             raise refuse(name, value, f"Give a function {usage} that builds it, not the object.")
+        if isinstance(value, str) and value.startswith("<"):
+            # What a PBT policy file, or params.json, makes of a function.
+            raise refuse(name, value, "A function was stored as text: bind it with as_trainable.")
         if not callable(value) or not accepts(value, len(parameters)):
             raise refuse(name, value, f"Give a function that can be called as {usage}.")
         return value

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+import ray
 from ray.tune import PlacementGroupFactory, Trainable
 
 from tune_sgd.errors import SettingsError
@@ -21,7 +22,7 @@ from tune_sgd.pool.shipping import SharedParcel
 from tune_sgd.settings import Layer, PoolSettings, Settings, resolve
 from tune_sgd.settings.checks import Check
 from tune_sgd.settings.layers import misspelt_settings, resolve_resources
-from tune_sgd.trial import resources
+from tune_sgd.trial import ray_private, resources
 from tune_sgd.trial.naming import name_for
 
 _Self = TypeVar("_Self", bound="PoolTrainable")
@@ -39,6 +40,12 @@ class PoolTrainable(Trainable):
     _session: Session | None = None
     _settings: Settings
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # As by tune.with_resources, which hides the method that would do this.
+        if "default_resource_request" in vars(cls):
+            ray_private.install_workarounds()
+
     @classmethod
     def _bind(cls: type[_Self], layer: Layer) -> type[_Self]:
         resolve_resources(layer)
@@ -48,6 +55,9 @@ class PoolTrainable(Trainable):
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> PlacementGroupFactory:
         """One bundle for the coordinator and one for each replica. It never starts Ray."""
+        # The only method of a trainable that Tune calls in the driver.
+        if ray.is_initialized():
+            ray_private.install_workarounds()
         for key, setting in misspelt_settings(config, cls._checks).items():
             warnings.warn(
                 f"{key!r} is taken for a hyperparameter. Did you mean the setting {setting!r}? If "
@@ -71,6 +81,7 @@ class PoolTrainable(Trainable):
         settings = resolve(self._bound, layer, default_seed=seed, required=self._required)
         pool, slots = settings.pool, None
         if self.trial_resources is not None:
+            ray_private.quiet_checkpoint_logs()
             is_own = type(self).default_resource_request.__func__ is _OWN_REQUEST  # type: ignore[attr-defined]
             asked = None if is_own else self.default_resource_request(config)
             pool, slots = resources.fit_to_reservation(
@@ -106,6 +117,9 @@ class PoolTrainable(Trainable):
             time_setup_s=session.take_setup_time(),
             restarts=session.restarts,
         )
+        if (storage := ray_private.storage_of(self)) is not None:
+            # Result.from_path gives a checkpoint the last row that names it.
+            result["checkpoint_dir_name"] = storage.next_checkpoint
         if trial.stop_on_divergence and result["diverged"]:
             result["done"] = True
         return result
