@@ -48,7 +48,6 @@ def serve(connection, worker_class, hook):
 class ProcessPool(Pool):
     def __init__(self, worker_class, settings, hook=None):
         self.settings = settings
-        self.fallbacks = []
         self._formed = False
         self._ranks = []
         for _ in range(settings.num_workers):
@@ -65,7 +64,7 @@ class ProcessPool(Pool):
             hosts = [seating.Host("node", "", "", process.pid, gpu) for process, _ in self._ranks]
             seats = seating.seats(self.settings, hosts, [["0"]] * len(hosts))
             (port,) = self._each([("listen", (seats[0].address, 60))])
-            self.fallbacks = self._each([("join", (seat.at_port(port),)) for seat in seats])
+            self._each([("join", (seat.at_port(port),)) for seat in seats])
             self._formed = True
         return False
 

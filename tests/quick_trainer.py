@@ -1,10 +1,10 @@
+"""The real fronts, replicas and back ends, with plain processes in place of Ray's actors."""
+
 from tests.processes import ProcessPool
-from tune_sgd import PyTorchTrainer
+from tune_sgd import DistributedSGD, PyTorchTrainer
 
 
-class QuickTrainer(PyTorchTrainer):
-    """The real trainer, replicas and gloo, with plain processes in place of Ray's actors."""
-
+class OnProcesses:
     def _check_room(self, replicas):
         pass
 
@@ -12,3 +12,11 @@ class QuickTrainer(PyTorchTrainer):
         if not settings.num_workers:
             return super()._new_pool(settings)
         return ProcessPool(self._worker_class, settings, self._hook)
+
+
+class QuickTrainer(OnProcesses, PyTorchTrainer):
+    pass
+
+
+class QuickSGD(OnProcesses, DistributedSGD):
+    pass

@@ -9,6 +9,7 @@ from tune_sgd.errors import CheckpointError, ReplicaError, SettingsError, TuneSG
 
 if TYPE_CHECKING:
     from tune_sgd.checkpoint import load_model
+    from tune_sgd.distributed_sgd import DistributedSGD
     from tune_sgd.replica.operator import TrainingOperator
     from tune_sgd.trainer import PyTorchTrainer
     from tune_sgd.trial.pbt import PopulationBasedTraining
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
+    "DistributedSGD",
     "PopulationBasedTraining",
     "PyTorchTrainable",
     "PyTorchTrainer",
@@ -30,6 +32,7 @@ __all__ = [
 
 # Imported on first use: torch and ray.tune take seconds, and most processes need only one of them.
 _HOMES = {
+    "DistributedSGD": "distributed_sgd",
     "PopulationBasedTraining": "trial.pbt",
     "PyTorchTrainable": "trial.pytorch",
     "PyTorchTrainer": "trainer",

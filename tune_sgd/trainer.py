@@ -169,11 +169,11 @@ class PyTorchTrainer(Front):
 
     def apply_all_workers(self, fn: Callable[[], Any]) -> list[Any]:
         """Calls `fn()` in every replica, and returns the results by rank."""
-        return self._apply("call_function", fn)
+        return self._apply("call_function", fn, ())
 
     def apply_all_operators(self, fn: Callable[[Any], Any]) -> list[Any]:
         """Calls `fn(operator)` in every replica, and returns the results by rank."""
-        return self._apply("call_with_operator", fn, "operator")
+        return self._apply("call_with_operator", fn, ("operator",))
 
 
 def _layer(creators: tuple[Creator | None, ...], settings: Mapping[str, Any]) -> Layer:

@@ -21,10 +21,10 @@ _Self = TypeVar("_Self", bound="Front")
 
 
 class Front:
-    def __init__(self, worker_class: str, settings: Settings, replicas_per_bundle: int = 1) -> None:
+    def __init__(self, worker_class: str, settings: Settings) -> None:
         self._worker_class = worker_class
         self._hook = settings.hook
-        self._reservation = Reservation(settings.pool, replicas_per_bundle)
+        self._reservation = Reservation(settings.pool, settings.plan.devices_per_worker)
         self._check_room(settings.pool.num_workers)
         pool = self._new_pool(settings.pool)
         self._session = Session(pool, settings.plan, self._reservation.release)
@@ -57,6 +57,9 @@ class Front:
         slots = self._reservation.add(settings.num_workers)
         return make_pool(self._worker_class, settings, self._hook, slots)
 
-    def _apply(self, method: str, function: Any, *parameters: str) -> list[Any]:
+    def _apply(
+        self, method: str, function: Any, parameters: tuple[str, ...], *args: Any
+    ) -> list[Any]:
         parcel = SharedParcel.of(function_of(*parameters)("fn", function), "fn")
-        return [pickle.loads(result) for result in self._session.change(method, parcel)]
+        results = self._session.change(method, parcel, *args)
+        return [pickle.loads(result) for result in results if result is not None]

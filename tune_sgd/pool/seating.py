@@ -41,7 +41,7 @@ def choose_backend(settings: PoolSettings, hosts: Sequence[Host]) -> str:
     if settings.use_gpu:
         # NCCL refuses two ranks on one GPU, which only fractions allow.
         return "nccl" if settings.resources["GPU"] == 1 else "gloo"
-    return "gloo"
+    return "shm" if one_host else "gloo"
 
 
 def seats(

@@ -2,3 +2,4 @@
 
 #: Workers go by name, so that the process which starts them need not import torch.
 PYTORCH_WORKER = "tune_sgd.replica.pytorch:PyTorchWorker"
+STEPWISE_WORKER = "tune_sgd.replica.stepwise:StepwiseWorker"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import zlib
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,19 @@ from tune_sgd.errors import SettingsError
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
-    if _is_container(batch):
-        return _rebuilt(batch, [to_device(child, device) for child in _children(batch)])
-    return batch.to(device) if callable(getattr(batch, "to", None)) else batch
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=True)
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return _mapped(move, batch)
+
+
+def compacted(batch: Any) -> Any:
+    """A copy on the CPU. Pickling a slice of a data set would send the whole data set."""
+    return _mapped(
+        lambda leaf: leaf.detach().to("cpu", copy=True) if torch.is_tensor(leaf) else leaf, batch
+    )
 
 
 def count_samples(batch: Any) -> int:
@@ -104,6 +112,12 @@ def _rebuilt(container: Any, children: list[Any]) -> Any:
     for field, child in zip(dataclasses.fields(container), children, strict=True):
         object.__setattr__(clone, field.name, child)
     return clone
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if _is_container(value):
+        return _rebuilt(value, [_mapped(function, child) for child in _children(value)])
+    return function(value)
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -21,7 +21,7 @@ from tune_sgd.errors import (
 #: "peer" and "timeout" are echoes of a fault on another rank. The others are this rank's own.
 Kind = Literal["code", "settings", "checkpoint", "peer", "timeout"]
 
-_TRANSPORT = re.compile(r"gloo/|NCCL|DistNetworkError|DistStoreError|DistBackendError")
+_TRANSPORT = re.compile(r"PeerError|gloo/|NCCL|DistNetworkError|DistStoreError|DistBackendError")
 _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 
 

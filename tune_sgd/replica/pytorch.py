@@ -36,9 +36,7 @@ class PyTorchWorker(Worker):
     def build(self, plan: Plan, saved: Saved | None) -> None:
         state = None if saved is None else read_saved(saved)
         code, config = plan.open_code(), plan.open_config()
-        data = self._cache.get(
-            plan, code["data_creator"], config, (self.group.rank, self.group.size)
-        )
+        data = self._cache.get(plan, code, config, (self.group.rank, self.group.size))
         self._rebuild = lambda seed: self._new_run(plan, seed, plan.open_code(), data)
         self._run = self._new_run(plan, plan.seed if state is None else state["seed"], code, data)
         if state is not None:
@@ -56,6 +54,8 @@ class PyTorchWorker(Worker):
     def detach(self) -> None:
         if self._run is not None:
             self._run.sync.detach()
+            # They are forks, with copies of the group's sockets.
+            self._run.stop_loading()
 
     def train(self, num_steps: int | None, info: Mapping[str, Any]) -> dict[str, Any]:
         return self.run.train(num_steps, info)

@@ -72,7 +72,7 @@ class Run:
         seed_all(derive_seed("setup", plan.seed), group.device)
         self.operator.setup(config)
         if overrides(self.operator, "train_batch", "train_epoch"):
-            self.sync.watch_user_steps()
+            self.sync.watch_user_steps(type(self.operator).__name__)
 
         self.schedule = Schedule(parts.optimizers, parts.schedulers, plan.step.scheduler_step_freq)
         if self.schedule.needs_validation and self.validation_feed is None:
@@ -94,6 +94,13 @@ class Run:
     def move_to(self, position: Position) -> None:
         self.position = position
         self._pieces = None
+
+    def stop_loading(self) -> None:
+        """Ends the loader subprocesses. Reading goes on from the position when it is needed."""
+        self._pieces = None
+        for feed in (self.train_feed, self.validation_feed):
+            if feed is not None:
+                feed.restart()
 
     def end_epoch(self) -> None:
         self.position.end_epoch()

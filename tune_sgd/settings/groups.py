@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,6 +70,24 @@ class TrialSettings:
     stop_on_divergence: bool = False
 
 
+class _Code(Mapping[str, Any]):
+    def __init__(self, parcels: Mapping[str, Parcel]) -> None:
+        self._parcels = parcels
+        self._opened: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        parcel = self._parcels[name]
+        if parcel.digest not in self._opened:
+            self._opened[parcel.digest] = parcel.open()
+        return self._opened[parcel.digest][name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parcels)
+
+    def __len__(self) -> int:
+        return len(self._parcels)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """All that a replica needs to build a run."""
@@ -81,11 +99,12 @@ class Plan:
     seed: int
     data: DataSettings
     step: StepSettings
+    #: How many replicas in a row make one worker of a `DistributedSGD`.
+    devices_per_worker: int = 1
 
-    def open_code(self) -> dict[str, Any]:
-        parcels = {parcel.digest: parcel for parcel in self.code.values()}
-        opened = {digest: parcel.open() for digest, parcel in parcels.items()}
-        return {name: opened[parcel.digest][name] for name, parcel in self.code.items()}
+    def open_code(self) -> Mapping[str, Any]:
+        """New copies of the creators, each unpickled when it is first read."""
+        return _Code(self.code)
 
     def open_config(self) -> dict[str, Any]:
         """The one plain dict that creators and operators receive."""

@@ -88,6 +88,11 @@ class Layer:
         """This layer with the user's objects pickled, the creators all in one parcel."""
         values = dict(self.values)
         code = {name: values[name] for name in _CODE if _needs_sealing(values.get(name))}
+        if values.get("data_keys") is not None and "data_creator" in code:
+            # Apart, so that a replica which keeps its data need not unpickle what this captures.
+            values["data_creator"] = kind.of(
+                {"data_creator": code.pop("data_creator")}, "the settings"
+            )
         if code:
             values.update(dict.fromkeys(code, kind.of(code, "the settings")))
         for name in ("config", "initialization_hook"):

@@ -55,6 +55,7 @@ class Sync:
         self.scaler = _Scaler(group.device.type, enabled=settings.precision == "fp16")
         #: How much this rank's gradient counts in the current step.
         self.share = 1.0
+        self.operator_name = "code of the user's"
         #: True from `begin_step` to `end_step`.
         self.training = False
         #: True inside `managed_step`, where the gradients are not the user's business.
@@ -69,8 +70,9 @@ class Sync:
     def detach(self) -> None:
         """Lets go of the torch.distributed group, so that destroying it closes its sockets."""
 
-    def watch_user_steps(self) -> None:
+    def watch_user_steps(self, operator_name: str) -> None:
         """Prepares for an operator that may call `backward()` itself."""
+        self.operator_name = operator_name
 
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
         dtype = _HALF_TYPES.get(self.settings.precision)

@@ -106,7 +106,8 @@ class DistributedSync(Sync):
         for reducer in self._reducers:
             reducer.drop()
 
-    def watch_user_steps(self) -> None:
+    def watch_user_steps(self, operator_name: str) -> None:
+        super().watch_user_steps(operator_name)
         # Such a step may train one model at a time.
         _refuse_shared_parameters(self.models)
         self._reducers = [_Reducer(model, self) for model in self.models]

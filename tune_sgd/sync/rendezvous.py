@@ -11,8 +11,11 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from tune_sgd.errors import SettingsError
 from tune_sgd.sync.group import Group
 from tune_sgd.sync.seat import LOOPBACK, Seat
+from tune_sgd.sync.segment import UnavailableError
+from tune_sgd.sync.shm import SharedMemoryGroup
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 
@@ -46,6 +49,7 @@ class Rendezvous:
         return port
 
     def join(self, seat: Seat, device: torch.device) -> tuple[Group, str | None]:
+        """Returns the group and, if it had to fall back to gloo, the reason."""
         if seat.size == 1 and not seat.port:
             self._store = dist.HashStore()
         elif seat.rank:
@@ -61,7 +65,15 @@ class Rendezvous:
             world_size=seat.size,
             timeout=timedelta(seconds=seat.timeout_s),
         )
-        return Group(seat.rank, seat.size, device, seat.backend), None
+        if seat.backend != "shm" or seat.size == 1:
+            return Group(seat.rank, seat.size, device, seat.backend), None
+        gloo = Group(seat.rank, seat.size, device, "gloo")
+        try:
+            return SharedMemoryGroup(gloo, seat.timeout_s), None
+        except UnavailableError as error:
+            if seat.may_fall_back:
+                return gloo, str(error)
+            raise SettingsError(f"backend='shm' is not possible: {error}. Use 'gloo'.") from None
 
     def leave(self) -> None:
         if self._store is not None and dist.is_initialized():

@@ -32,7 +32,7 @@ class DataCache:
         self._data: Data | None = None
 
     def get(
-        self, plan: Plan, creator: Callable[..., Any], config: dict[str, Any], seat: tuple[int, int]
+        self, plan: Plan, code: Mapping[str, Any], config: dict[str, Any], seat: tuple[int, int]
     ) -> Data:
         """The data for a run. `seat` is the rank and the world size."""
         names = plan.data.data_keys
@@ -46,7 +46,7 @@ class DataCache:
             config = GuardedConfig(config, withheld, functools.partial(_undeclared, names))
         if self._data is None or key != self._key:
             self._data = None  # Freed first, so that two data sets never share the memory.
-            self._data, self._key = _create(creator, config, plan.data.data_seed), key
+            self._data, self._key = _create(code["data_creator"], config, plan.data.data_seed), key
         return self._data
 
 

@@ -35,6 +35,9 @@ class Feed:
     def read(self, epoch: int, cursor: Cursor) -> Iterator[Piece]:
         return self._reader.read(self._seed, epoch, cursor)
 
+    def restart(self) -> None:
+        self._reader.restart()
+
     def count(self, epoch: int, cursor: Cursor) -> int | None:
         """The global batches left in the epoch, if this rank can tell."""
         return None if self.per_rank else self._reader.count(self._seed, epoch, cursor)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from tune_sgd.replica.data.order import epoch_order
 from tune_sgd.replica.data.pieces import Cursor, Cutter, Piece
@@ -63,17 +63,20 @@ class IndexedReader:
         self._rank = rank
         self._fetcher = _Fetcher(source)
         self._requests = _Requests()
-        self._loader = None
-        if source.subprocesses or source.process_options.get("pin_memory"):
-            self._loader = source.loader(self._fetcher, sampler=self._requests)
+        self._loader: DataLoader[Any] | None = None
         self._epoch: tuple[tuple[int, int], Sequence[Any], list[int] | None] | None = None
 
     def read(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[Piece]:
         requests = self._plan(seed, epoch, cursor)
-        if self._loader is None:
+        if not self._source.needs_loader:
             return map(self._fetcher.__getitem__, requests)
+        if self._loader is None:
+            self._loader = self._source.loader(self._fetcher, sampler=self._requests)
         self._requests.pending = requests
         return iter(self._loader)
+
+    def restart(self) -> None:
+        self._loader = None
 
     def count(self, seed: int, epoch: int, cursor: Cursor) -> int:
         return len(self._bounds(seed, epoch, cursor)[1]) - 1

@@ -39,6 +39,9 @@ class Reader(Protocol):
     def read(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[Piece]:
         """The pieces from `cursor` to the end of the epoch."""
 
+    def restart(self) -> None:
+        """Lets go of any subprocesses that are kept between epochs."""
+
     def count(self, seed: int, epoch: int, cursor: Cursor) -> int | None:
         """How many pieces `read` would give, or None if only reading can tell."""
 

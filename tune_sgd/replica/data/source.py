@@ -64,6 +64,10 @@ class Source:
     def subprocesses(self) -> int:
         return int(self.process_options.get("num_workers", 0))
 
+    @property
+    def needs_loader(self) -> bool:
+        return bool(self.subprocesses or self.process_options.get("pin_memory"))
+
     def loader(self, dataset: Any, **keywords: Any) -> DataLoader[Any]:
         """A loader that runs `dataset` in the user's subprocesses, and leaves its items alone."""
         options = {**self.process_options, **keywords}

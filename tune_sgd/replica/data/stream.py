@@ -93,6 +93,9 @@ class StreamReader:
         self._cutter = cutter
         self._rank = rank
 
+    def restart(self) -> None:
+        pass
+
     def count(self, seed: int, epoch: int, cursor: Cursor) -> None:
         return None
 
@@ -120,7 +123,7 @@ class StreamReader:
         if hasattr(source.dataset, "set_epoch"):
             source.dataset.set_epoch(epoch)
         entries: Any = _Lanes(source, self._cutter, self._rank, seed, epoch, cursor)
-        if source.subprocesses or source.process_options.get("pin_memory"):
+        if source.needs_loader:
             entries = source.loader(
                 entries, worker_init_fn=None, persistent_workers=False, generator=torch.Generator()
             )

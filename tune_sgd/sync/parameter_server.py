@@ -1,0 +1,240 @@
+"""strategy="ps": each rank averages, updates and publishes its own shards of the weights."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from tune_sgd.errors import SettingsError
+from tune_sgd.sync.base import Sync, parameters_of, unused_parameters_error
+from tune_sgd.sync.shards import Part, Round, deal, flattened
+
+DEFAULT_SHARD_BYTES = 8 << 20
+
+#: These update each element on its own, so updating a slice gives the slice of the update.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop, optim.ASGD),
+)
+#: Their state that has one value for a whole parameter.
+_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+
+#: Of each optimizer, the state of the parts that one rank serves.
+_PartStates = list[dict[Part, dict[str, Any]]]
+
+
+class ParameterServer(Sync):
+    """The optimizers keep their groups, and step on slices of the parameters in their place."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        for optimizer in self.optimizers:
+            if type(optimizer) not in _ELEMENTWISE:
+                names = ", ".join(kind.__name__ for kind in _ELEMENTWISE)
+                raise _refusal(f"the optimizer {type(optimizer).__name__}", f"one of {names}")
+        # Under fp16 it stands in each optimizer, and overflows on all ranks if a shard did on one.
+        self._sentinels = [torch.zeros(1, device=self.group.device) for _ in self.optimizers]
+        self._lay_out()
+
+    def optimizer_states(self) -> list[dict[str, Any]]:
+        ranks = self.group.gather_on_first(self._part_states())
+        if ranks is None:
+            return []
+        sharded = [optimizer.state for optimizer in self.optimizers]
+        try:
+            self._install_whole_states(ranks)
+            return super().optimizer_states()
+        finally:
+            for optimizer, state in zip(self.optimizers, sharded, strict=True):
+                optimizer.state = state
+
+    def load_optimizer_states(self, states: Sequence[dict[str, Any]]) -> None:
+        super().load_optimizer_states(states)
+        self._lay_out()
+
+    def _update(self) -> None:
+        self._follow_parameters()
+        with self.timeline.span("exchange"):
+            used = self._average_gradients()
+        with self.timeline.span("update"), self._stepping_slices(used) as served:
+            if self.scaler.is_enabled():
+                self._unscale(served)
+            if self.settings.max_grad_norm is not None:
+                self._clip_shards(self.settings.max_grad_norm)
+            for optimizer in served:
+                self.scaler.step(optimizer)
+            if served:
+                self.scaler.update()
+        with self.timeline.span("exchange"):
+            for round_, weights in zip(self._rounds, self._weights, strict=True):
+                self.group.all_gather(weights, round_.width)
+
+    def _before_optimizer_step(self, optimizer: optim.Optimizer, *_: Any) -> None:
+        if not self.managing:
+            raise _refusal(
+                f"{self.operator_name}, which calls optimizer.step() itself",
+                "an operator that overrides only compute_loss",
+            )
+
+    def _lay_out(self) -> None:
+        """Deals out the parameters. The optimizers' states are whole before, and sharded after."""
+        owners = [(p, each) for each in self.optimizers for p in parameters_of(each)]
+        if len({parameter for parameter, _ in owners}) < len(owners):
+            raise _refusal("a parameter that is in two optimizers", "one optimizer for it")
+        owners = [(p, each) for p, each in owners if p.requires_grad or each.state.get(p)]
+        self._parameters = [parameter for parameter, _ in owners]
+        self._numbers = {parameter: number for number, parameter in enumerate(self._parameters)}
+        self._rounds: list[Round] = []
+        self._averages: list[torch.Tensor] = []
+        self._gradients: dict[Part, torch.Tensor] = {}
+        most_bytes = self.settings.grad_shard_bytes or DEFAULT_SHARD_BYTES
+        most_bytes = min(most_bytes, (self.group.round_bytes or 2**62) // self.group.size)
+        for dtype in dict.fromkeys(parameter.dtype for parameter in self._parameters):
+            sizes = {n: p.numel() for n, p in enumerate(self._parameters) if p.dtype == dtype}
+            for round_ in deal(sizes, self.group.size, max(1, most_bytes // dtype.itemsize)):
+                average = torch.zeros(round_.width, dtype=dtype, device=self.group.device)
+                self._rounds.append(round_)
+                self._averages.append(average)
+                offset = 0
+                for part in round_.shards[self.group.rank]:
+                    self._gradients[part] = average[offset : offset + part.stop - part.start]
+                    offset += part.stop - part.start
+
+        self._slices = {part: gradient.detach() for part, gradient in self._gradients.items()}
+        self._own: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
+        self._point_at_parameters()
+        whole = {optimizer: optimizer.state for optimizer in self.optimizers}
+        for optimizer in self.optimizers:
+            optimizer.state = collections.defaultdict(dict)
+        for part, piece in self._slices.items():
+            parameter, optimizer = owners[part.parameter]
+            self._own[part.parameter].append(piece)
+            if state := whole[optimizer].get(parameter):
+                optimizer.state[piece] = {
+                    key: _cut(key, value, parameter, part) for key, value in state.items()
+                }
+
+    def _point_at_parameters(self) -> None:
+        flats = [flattened(parameter.detach(), parameter) for parameter in self._parameters]
+        self._addresses = [parameter.data_ptr() for parameter in self._parameters]
+        if self._addresses != [flat.data_ptr() for flat in flats]:
+            raise _refusal("a parameter whose memory has gaps", "parameter.contiguous()")
+        self._weights = [round_.of(flats) for round_ in self._rounds]
+        for part, piece in self._slices.items():
+            piece.data = part.of(flats)
+
+    def _follow_parameters(self) -> None:
+        """Keeps up with parameters that were thawed, added, or moved, as cuDNN moves an RNN's."""
+        everything = (p for optimizer in self.optimizers for p in parameters_of(optimizer))
+        if any(p.requires_grad and p not in self._numbers for p in everything):
+            self._install_whole_states(self.group.gather(self._part_states()))
+            super().load_optimizer_states(super().optimizer_states())  # Moves them to the device.
+            self._lay_out()
+        elif self._addresses != [parameter.data_ptr() for parameter in self._parameters]:
+            self._point_at_parameters()
+
+    def _average_gradients(self) -> list[bool]:
+        """Returns which parameters got a gradient on any rank."""
+        gradients = [parameter.grad for parameter in self._parameters]
+        used = [gradient is not None for gradient in gradients]
+        if self.settings.find_unused_parameters:
+            used = [any(ranks) for ranks in zip(*self.group.gather(bytes(used)), strict=True)]
+        elif any(
+            p.requires_grad and not has for p, has in zip(self._parameters, used, strict=True)
+        ):
+            raise unused_parameters_error(self.models)
+        flats = []
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            if gradient is not None and gradient.is_sparse:
+                raise _refusal("sparse gradients", "dense ones")
+            flats.append(
+                flattened(torch.zeros_like(parameter) if gradient is None else gradient, parameter)
+            )
+            # This rank's own gradient is not the average, so nothing may read it after the step.
+            parameter.grad = None
+        for round_, average in zip(self._rounds, self._averages, strict=True):
+            self.group.reduce_scatter(round_.of(flats), self.share, average)
+        return used
+
+    @contextmanager
+    def _stepping_slices(self, used: list[bool]) -> Iterator[list[optim.Optimizer]]:
+        """Puts this rank's slices in the optimizers, and yields those with anything to update."""
+        for part, piece in self._slices.items():
+            piece.grad = self._gradients[part] if used[part.parameter] else None
+        groups = [(g, g["params"]) for optimizer in self.optimizers for g in optimizer.param_groups]
+        served = [
+            optimizer
+            for optimizer in self.optimizers
+            if any(p in self._numbers and used[self._numbers[p]] for p in parameters_of(optimizer))
+        ]
+        for group, parameters in groups:
+            group["params"] = [
+                s for p in parameters for s in self._own.get(self._numbers.get(p, -1), ())
+            ]
+        try:
+            yield served
+        finally:
+            for group, parameters in groups:
+                group["params"] = parameters
+
+    def _unscale(self, served: list[optim.Optimizer]) -> None:
+        finite = [
+            all(p.grad is None or p.grad.isfinite().all() for p in parameters_of(optimizer))
+            for optimizer in served
+        ]
+        everywhere = map(all, zip(*self.group.gather(finite), strict=True))
+        for optimizer, sentinel, is_finite in zip(
+            served, self._sentinels, everywhere, strict=False
+        ):
+            sentinel.grad = torch.full_like(sentinel, 0.0 if is_finite else math.inf)
+            optimizer.param_groups[0]["params"].append(sentinel)
+            self.scaler.unscale_(optimizer)
+            optimizer.param_groups[0]["params"].pop()
+
+    def _clip_shards(self, most: float) -> None:
+        pieces = [piece for piece in self._slices.values() if piece.grad is not None]
+        own = float(nn.utils.get_total_norm([piece.grad for piece in pieces]))  # type: ignore[misc]
+        total = torch.tensor(math.hypot(*self.group.gather(own)))
+        nn.utils.clip_grads_with_norm_(pieces, most, total)
+
+    def _part_states(self) -> _PartStates:
+        return [
+            {
+                part: {key: v.cpu() if torch.is_tensor(v) else v for key, v in state.items()}
+                for part, piece in self._slices.items()
+                if (state := optimizer.state.get(piece))
+            }
+            for optimizer in self.optimizers
+        ]
+
+    def _install_whole_states(self, ranks: list[_PartStates]) -> None:
+        for index, optimizer in enumerate(self.optimizers):
+            optimizer.state = collections.defaultdict(dict)
+            for part, state in (item for rank in ranks for item in rank[index].items()):
+                parameter = self._parameters[part.parameter]
+                whole = optimizer.state[parameter]
+                for key, value in state.items():
+                    if key in _COUNTERS or not torch.is_tensor(value):
+                        whole[key] = value
+                        continue
+                    if key not in whole:
+                        whole[key] = torch.empty_like(parameter, dtype=value.dtype, device="cpu")
+                    flattened(whole[key], parameter)[part.start : part.stop] = value
+
+
+def _cut(key: str, value: Any, parameter: torch.Tensor, part: Part) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    return (
+        value if key in _COUNTERS else flattened(value, parameter)[part.start : part.stop]
+    ).clone()
+
+
+def _refusal(what: str, instead: str) -> SettingsError:
+    return SettingsError(f"strategy='ps' cannot serve {what}. Use {instead}, or strategy='ddp'.")
