@@ -32,9 +32,9 @@ def test_sums_are_in_rank_order_and_bit_identical(trainer, num_workers):
         group, wrong = operator._tune_sgd.group, []
         for length, dtype in cases:
             own = values_of(group.rank, length, dtype)
-            got = group.weighted_sum(own, shares[group.rank]).wait()
+            group.weighted_sum(own, shares[group.rank])
             expected = sum(values_of(r, length, dtype) * share for r, share in enumerate(shares))
-            wrong += [] if torch.equal(got, expected) else [(length, dtype)]
+            wrong += [] if torch.equal(own, expected) else [(length, dtype)]
         return group.backend, wrong
 
     assert trainer(num_workers).apply_all_operators(add_up) == [("shm", [])] * num_workers

@@ -45,6 +45,7 @@ class _Reducer:
         self._sync = sync
         self._parameters = list(model.parameters())
         self._trainable: list[bool] = []
+        self._under_way: list[dist.Work] = []
         self._ddp: DistributedDataParallel | None = None
 
     def refresh(self) -> None:
@@ -71,6 +72,7 @@ class _Reducer:
     def drop(self) -> None:
         self._ddp = None
         self._trainable = []
+        self._under_way = []
         self.armed = False
 
     def arm(self, result: Any = None) -> Any:
@@ -84,10 +86,19 @@ class _Reducer:
         return self._ddp(result)
 
     def exchange(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        if bucket.is_last():
-            self.armed = False
+        gradients = bucket.buffer()
         with self._sync.timeline.span("exchange"):
-            return self._sync.group.weighted_sum(bucket.buffer(), self._sync.share)
+            if work := self._sync.group.weighted_sum(gradients, self._sync.share):
+                self._under_way.append(work)
+            if bucket.is_last():
+                self.armed = False
+                while self._under_way:
+                    self._under_way.pop().wait()
+        # DDP reads no result before the last bucket's hook has returned. Chaining a callback to
+        # the work instead would pass the GIL between threads, which shows in a small step.
+        result: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+        result.set_result(gradients)
+        return result
 
 
 def _exchange(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

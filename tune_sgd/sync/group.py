@@ -65,10 +65,9 @@ class Group:
                 ):
                     tensor.detach().copy_(values.view(tensor.shape))
 
-    def weighted_sum(self, flat: torch.Tensor, share: float) -> torch.futures.Future[torch.Tensor]:
-        """Starts to replace `flat` by its weighted sum over the ranks."""
-        work = dist.all_reduce(weigh(flat, share, out=flat), async_op=True)
-        return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+    def weighted_sum(self, flat: torch.Tensor, share: float) -> dist.Work | None:
+        """Replaces `flat` by its weighted sum over the ranks. Returns any work to wait for."""
+        return dist.all_reduce(weigh(flat, share, out=flat), async_op=True)  # type: ignore[no-any-return]
 
     def reduce_scatter(self, shards: Shards, share: float, out: torch.Tensor) -> None:
         """Writes the weighted sum of this rank's shard to `out`. All shards pad to its length."""

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 
 from tune_sgd.sync import pipes, segment
 from tune_sgd.sync.group import Group, Shards, pack, unpack, weigh
@@ -37,7 +38,7 @@ class SharedMemoryGroup(Group):
         self._views = functools.lru_cache(256)(functools.partial(_views, memory))
         self._turn = 0
 
-    def weighted_sum(self, flat: torch.Tensor, share: float) -> torch.futures.Future[torch.Tensor]:
+    def weighted_sum(self, flat: torch.Tensor, share: float) -> dist.Work | None:
         if flat.is_sparse:
             return super().weighted_sum(flat, share)
         for piece in self._pieces(flat):
@@ -53,9 +54,7 @@ class SharedMemoryGroup(Group):
                 total.add_(other)
             self._meet(_SUM, piece.nbytes)
             piece.copy_(slots[0])
-        done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-        done.set_result(flat)
-        return done
+        return None
 
     def reduce_scatter(self, shards: Shards, share: float, out: torch.Tensor) -> None:
         rows = self._next_slots(out.dtype, out.numel(), self.size)

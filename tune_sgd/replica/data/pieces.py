@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -46,11 +47,12 @@ class Reader(Protocol):
         """How many pieces `read` would give, or None if only reading can tell."""
 
 
-def even_parts(total: int, parts: int) -> list[range]:
+@functools.lru_cache(64)
+def even_parts(total: int, parts: int) -> tuple[range, ...]:
     """`range(total)` in consecutive parts whose lengths differ by 1 at most, the longer first."""
     length, longer = divmod(total, parts)
     bounds = [part * length + min(part, longer) for part in range(parts + 1)]
-    return [range(bounds[part], bounds[part + 1]) for part in range(parts)]
+    return tuple(range(bounds[part], bounds[part + 1]) for part in range(parts))
 
 
 @dataclass(frozen=True)

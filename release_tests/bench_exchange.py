@@ -1,0 +1,156 @@
+"""Milliseconds a step and memory a replica, for each way of exchanging gradients.
+
+Every contender has a pool of its own. They take turns, round after round, and the median counts.
+"""
+
+import argparse
+import contextlib
+import statistics
+import time
+
+import common
+import fashion_mnist
+import models
+import psutil
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from tune_sgd import PyTorchTrainer
+
+BATCH = 64
+OURS = {"gloo": {"backend": "gloo"}, "shm": {}, "ps": {"strategy": "ps"}}
+BY_HAND = {"no exchange": False, "plain DDP": True}
+
+
+def noise(shape, steps):
+    return lambda: TensorDataset(
+        torch.randn(BATCH * steps, *shape), torch.randint(10, (BATCH * steps,))
+    )
+
+
+def sgd(model, config=None):
+    return torch.optim.SGD(model.parameters(), 0.01, 0.9)
+
+
+def prepare_by_hand(operator, data, exchange):
+    """An epoch as one would write it with no library, slicing tensors instead of a DataLoader."""
+    model, (inputs, targets) = operator.model, data.tensors
+    model = nn.parallel.DistributedDataParallel(model) if exchange else model
+    optimizer, rank, ranks = sgd(model), operator.world_rank, operator.world_size
+
+    def epoch():
+        for batch in torch.randperm(len(inputs)).split(BATCH):
+            own = batch.tensor_split(ranks)[rank]
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(inputs[own]), targets[own]).backward()
+            optimizer.step()
+
+    operator.epoch_by_hand = epoch
+
+
+def memory_mib():
+    return psutil.Process().memory_full_info().uss / 2**20
+
+
+def contest(make_model, make_data, names, rounds, num_workers=2):
+    """For each contender, the median milliseconds a step and the MiB of a replica."""
+    with contextlib.ExitStack() as stack:
+        trainers, epochs = {}, {}
+        for name in names:
+            trainers[name] = trainer = stack.enter_context(
+                PyTorchTrainer(
+                    lambda config: make_model(),
+                    lambda config: config.setdefault("data", make_data()),
+                    sgd,
+                    nn.CrossEntropyLoss,
+                    batch_size=BATCH,
+                    num_workers=num_workers,
+                    **OURS.get(name, {"backend": "gloo"}),
+                )
+            )
+            epochs[name] = trainer.train
+            if name in BY_HAND:
+                exchange = BY_HAND[name]
+                trainer.apply_all_operators(
+                    lambda op: prepare_by_hand(op, op.config["data"], exchange)
+                )
+                epochs[name] = lambda t=trainer: t.apply_all_operators(
+                    lambda op: op.epoch_by_hand()
+                )
+        steps = -(-len(make_data()) // BATCH)
+        times = {name: [] for name in names}
+        for _ in range(rounds + 1):
+            for name in names:
+                start = time.perf_counter()
+                epochs[name]()
+                times[name].append((time.perf_counter() - start) / steps * 1000)
+        return (
+            {name: statistics.median(times[name][1:]) for name in names},
+            {name: max(trainers[name].apply_all_workers(memory_mib)) for name in names},
+        )
+
+
+def optimizer_mib(num_workers):
+    def held(operator):
+        states = operator.optimizer.state.values()
+        return sum(t.untyped_storage().nbytes() for state in states for t in state.values()) / 2**20
+
+    with PyTorchTrainer(
+        lambda config: models.mlp(784, 1024, 1024, 10),
+        lambda config: noise((784,), 1)(),
+        lambda model, config: torch.optim.Adam(model.parameters()),
+        nn.CrossEntropyLoss,
+        strategy="ps",
+        num_workers=num_workers,
+    ) as trainer:
+        trainer.train()
+        return max(trainer.apply_all_operators(held))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--data", help="a folder with Fashion-MNIST")
+    args = parser.parse_args()
+    folder = fashion_mnist.locate(args.data)
+    fashion = "Fashion-MNIST, MLP 784-256-10"
+    work = {
+        fashion: (lambda: models.mlp(784, 256, 10), lambda: fashion_mnist.load(folder, "train")),
+        "MLP, 19 k parameters": (lambda: models.mlp(64, 256, 10), noise((64,), 400)),
+        "small CNN, 207 k": (models.small_cnn, noise((1, 28, 28), 60)),
+        "MLP, 1.9 M": (lambda: models.mlp(784, 1024, 1024, 10), noise((784,), 60)),
+        "small ResNet, 78 k": (models.small_resnet, noise((1, 28, 28), 20)),
+    }
+    common.start_ray(num_cpus=12)
+    names = [*BY_HAND, *OURS]
+    results = {name: contest(*each, names, args.rounds) for name, each in work.items()}
+    for column, title in enumerate(["ms a step", "MiB a replica"]):
+        common.print_table([title, *names], [[n, *r[column].values()] for n, r in results.items()])
+
+    ms = results[fashion][0]
+    common.target("Fashion-MNIST, gloo / default", ms["gloo"] / ms["shm"], least=2)
+    common.target("Fashion-MNIST, gloo / ps", ms["gloo"] / ms["ps"], least=2.5)
+    for name, (ms, _) in results.items():
+        common.target(
+            f"{name}, gloo / the slower of shm and ps",
+            ms["gloo"] / max(ms["shm"], ms["ps"]),
+            least=1,
+        )
+        common.target(f"{name}, gloo / plain DDP", ms["gloo"] / ms["plain DDP"], most=1.05)
+    ms, _ = contest(*work[fashion], list(OURS), rounds=3, num_workers=4)
+    common.target(
+        "4 replicas, gloo / the slower of shm and ps",
+        ms["gloo"] / max(ms["shm"], ms["ps"]),
+        least=1,
+    )
+    alone = optimizer_mib(1)
+    for count in (2, 4):
+        common.target(
+            f"Adam's state, {count} workers / 1", optimizer_mib(count) / alone, most=1.01 / count
+        )
+    common.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""What the benchmarks and release tests share. Import it first: it keeps Ray on this machine."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+from local_ray import keep_ray_local
+
+keep_ray_local()
+ROOT = Path(__file__).resolve().parent.parent
+# So that replicas can import these scripts' helpers.
+FOLDERS = [str(ROOT / "release_tests"), str(ROOT / "examples"), str(ROOT)]
+sys.path[:0] = FOLDERS
+os.environ["PYTHONPATH"] = os.pathsep.join(FOLDERS)
+
+_missed = []
+
+
+def start_ray(num_cpus):
+    import ray
+
+    ray.init(address="local", num_cpus=num_cpus, include_dashboard=False, logging_level="ERROR")
+
+
+def print_table(header, rows):
+    cells = [
+        header,
+        *([f"{c:.3g}" if isinstance(c, float) else str(c) for c in row] for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)))
+    print(flush=True)
+
+
+def target(name, value, least=None, most=None):
+    """Prints a figure beside its target, and remembers a miss for `finish`."""
+    met = (least is None or value >= least) and (most is None or value <= most)
+    goal = f"at least {least}" if most is None else f"at most {most}"
+    print(f"{'met   ' if met else 'MISSED'} {name}: {value:.3g} ({goal})", flush=True)
+    if not met:
+        _missed.append(name)
+
+
+def finish():
+    print(f"On {os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}.")
+    sys.exit(f"Missed: {'; '.join(_missed)}" if _missed else 0)

@@ -1,0 +1,104 @@
+import os
+import pickle
+import time
+from pathlib import Path
+
+import pytest
+import ray
+from hypothesis import given
+from hypothesis import strategies as st
+from ray import tune
+
+from tests.trial import sweeps
+from tune_sgd import SettingsError
+from tune_sgd.parcel import Parcel
+from tune_sgd.pool.seating import Host, choose_backend, seats, visible_gpus
+from tune_sgd.settings import PoolSettings
+
+GPUS = PoolSettings(use_gpu=True)
+
+
+def hosts_of(places):
+    return [Host(node, f"address of {node}", node, 0, gpu) for node, gpu in places]
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from("ab"), st.sampled_from(["0", "7", "10", "GPU-5e"])),
+        min_size=1,
+        unique=True,
+    )
+)
+def test_each_rank_uses_its_own_gpu_and_sees_its_neighbours(places):
+    hosts = hosts_of(places)
+    visible = [visible_gpus(host, hosts) for host in hosts]
+    one_host = len({node for node, _ in places}) == 1
+    for (node, gpu), seen, seat in zip(places, visible, seats(GPUS, hosts, visible), strict=True):
+        assert seen[seat.gpu_index] == gpu
+        assert set(seen) == {other for where, other in places if where == node}
+        assert seat.local_size == len(seen)
+        assert seat.address == ("127.0.0.1" if one_host else f"address of {node}")
+
+
+def test_the_back_end_follows_the_placement():
+    together, apart = hosts_of([("a", None)] * 2), hosts_of([("a", None), ("b", None)])
+    halves = PoolSettings(use_gpu=True, resources_per_worker={"GPU": 0.5})
+    assert choose_backend(PoolSettings(), together) == "shm"
+    assert choose_backend(PoolSettings(), apart) == "gloo"
+    assert choose_backend(GPUS, apart) == "nccl"
+    assert choose_backend(halves, together) == "gloo"
+    with pytest.raises(SettingsError, match="one machine"):
+        choose_backend(PoolSettings(backend="shm"), apart)
+
+
+def pretend_cuda():
+    """Ray's GPUs are logical here, so the replica trains on its CPU and notes the GPU it chose."""
+    import torch
+
+    from tune_sgd.replica import process
+
+    def device_of(seat):
+        os.environ["CHOSEN"] = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[seat.gpu_index]
+        return torch.device("cpu")
+
+    process.device_of = device_of
+
+
+def test_trials_never_share_a_gpu(start_ray, tmp_path, monkeypatch):
+    names = ["4", "5", "GPU-6a", "7"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(names))
+    start_ray({"num_cpus": 8, "num_gpus": 4})
+
+    def report():
+        return (
+            os.environ["CHOSEN"],
+            ray.get_gpu_ids(),
+            os.environ["CUDA_VISIBLE_DEVICES"],
+            os.getpid(),
+        )
+
+    class Reporting(
+        sweeps.trainable(use_gpu=True, backend="gloo", initialization_hook=pretend_cuda)
+    ):
+        def step(self):
+            result = super().step()
+            replicas = self._session.read("call_function", Parcel.of(report, "fn"))
+            # The first three hold their GPUs until all of them run.
+            Path(tmp_path, self.trial_id).touch()
+            while len(list(tmp_path.glob("*_0*"))) < 3:
+                time.sleep(0.05)
+            own = os.environ["CUDA_VISIBLE_DEVICES"]
+            return result | {"replicas": [pickle.loads(r) for r in replicas], "coordinator": own}
+
+    config = {"num_workers": tune.grid_search([1, 2, 1, 1])}
+    analysis = sweeps.run(Reporting, tmp_path, 1, config=config)
+    assert sweeps.errors(analysis) == [None] * 4
+    trials = sorted((t.last_result for t in analysis.trials), key=lambda row: -row["time_setup_s"])
+    assert sorted(gpu for row in trials[:3] for gpu, *_ in row["replicas"]) == sorted(names)
+    assert trials[3]["replicas"] in [row["replicas"] for row in trials[:3]], "no actor was reused"
+    for row in trials:
+        assert row["coordinator"] == ""
+        for chosen, given_by_ray, visible, _ in row["replicas"]:
+            assert [chosen] == given_by_ray
+            assert set(visible.split(",")) == {gpu for gpu, *_ in row["replicas"]}
+    start_ray(None)
