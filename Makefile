@@ -7,7 +7,9 @@ LOCAL := $(BIN)/python release_tests/local_ray.py
 .PHONY: demo test lint docs clean
 
 demo: $(VENV)/.installed
+	rm -rf results/digits
 	$(LOCAL) $(BIN)/python examples/digits_asha.py
+	$(BIN)/tune-sgd report results/digits
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest $(ARGS)

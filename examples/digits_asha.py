@@ -1,12 +1,14 @@
 """An ASHA sweep on scikit-learn's digits, in which every trial trains on two replicas."""
 
+import os
+
 import torch
 from ray import tune
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset, random_split
 
-from tune_sgd import PyTorchTrainer, load_model
+from tune_sgd import PyTorchTrainer, load_experiment, loggers
 
 images, labels = load_digits(return_X_y=True)
 digits = TensorDataset(torch.tensor(images / 16).float(), torch.tensor(labels))
@@ -36,14 +38,18 @@ analysis = tune.run(
     metric="val_loss",
     mode="min",
     scheduler=tune.schedulers.ASHAScheduler(max_t=30, grace_period=3),
-    checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=True),
+    checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
+    callbacks=loggers(),
+    storage_path=os.path.abspath("results"),
+    name="digits",
     reuse_actors=True,
     verbose=0,
 )
 
-print(analysis.results_df[["config/lr", "config/width", "epoch", "val_loss", "val_accuracy"]])
-print("Best config:", analysis.best_config)
-model = load_model(analysis.best_checkpoint, make_model)
+sweep = load_experiment(analysis)
+print(sweep.trials[["trial_id", "config/lr", "config/width", "epoch", "val_loss", "val_accuracy"]])
+print("Best config:", sweep.best_config())
 inputs, targets = test[:]
-print(f"Test accuracy: {(model(inputs).argmax(1) == targets).float().mean():.1%}")
+predictions = sweep.best_model(make_model)(inputs).argmax(1)
+print(f"Test accuracy: {(predictions == targets).float().mean():.1%}")
 print(f"Curves: tensorboard --logdir {analysis.experiment_path}")

@@ -17,7 +17,7 @@ def test_the_demo(no_ray, tmp_path):
     output = subprocess.run(
         demo, cwd=tmp_path, text=True, stdout=subprocess.PIPE, check=True
     ).stdout
-    epochs = [int(count) for count in re.findall(r"^\w+_\d{5} +\S+ +\d+ +(\d+)", output, re.M)]
+    epochs = [int(count) for count in re.findall(r"^\d+ +\w+_\d{5} +\S+ +\d+ +(\d+)", output, re.M)]
     assert len(epochs) == 12
     assert min(epochs) < max(epochs) == 30, "ASHA stopped nothing"
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 95

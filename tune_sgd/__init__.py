@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 from tune_sgd.errors import CheckpointError, ReplicaError, SettingsError, TuneSGDError
 
 if TYPE_CHECKING:
+    from tune_sgd.analysis.experiment import load_experiment
     from tune_sgd.checkpoint import load_model
     from tune_sgd.distributed_sgd import DistributedSGD
     from tune_sgd.replica.operator import TrainingOperator
     from tune_sgd.trainer import PyTorchTrainer
+    from tune_sgd.trial.loggers import loggers
     from tune_sgd.trial.pbt import PopulationBasedTraining
     from tune_sgd.trial.pytorch import PyTorchTrainable
 
@@ -27,7 +29,9 @@ __all__ = [
     "SettingsError",
     "TrainingOperator",
     "TuneSGDError",
+    "load_experiment",
     "load_model",
+    "loggers",
 ]
 
 # Imported on first use: torch and ray.tune take seconds, and most processes need only one of them.
@@ -37,7 +41,9 @@ _HOMES = {
     "PyTorchTrainable": "trial.pytorch",
     "PyTorchTrainer": "trainer",
     "TrainingOperator": "replica.operator",
+    "load_experiment": "analysis.experiment",
     "load_model": "checkpoint",
+    "loggers": "trial.loggers",
 }
 
 

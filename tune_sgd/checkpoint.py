@@ -171,14 +171,25 @@ def load_model(
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError(f"load_model needs a path or a Tune Checkpoint, but got {path!r}.")
     file = Path(path).expanduser()
+    return model_from(
+        file / CHECKPOINT_FILE if file.is_dir() else file, str(path), model_creator, config
+    )
+
+
+def model_from(
+    source: Path | bytes,
+    name: str,
+    model_creator: Callable[..., Any],
+    config: Mapping[str, Any] | None,
+) -> Any:
     try:
-        state = read(file / CHECKPOINT_FILE if file.is_dir() else file)
+        state = read(source)
         full = {**state["config"], **(config or {})}
         if withheld := set(state["config_omitted"]) - full.keys():
             full = GuardedConfig(full, withheld, _not_kept)
         return build_model(model_creator, state["models"], state["seed"], full)
     except CheckpointError as error:
-        raise CheckpointError(f"Cannot load {path}: {error}.") from error
+        raise CheckpointError(f"Cannot load {name}: {error}.") from error
 
 
 def build_model(

@@ -13,6 +13,7 @@ from tune_sgd.errors import SettingsError
 WORST_LOSS = 1e30
 REDUCTIONS = ("mean", "sum", "min", "max", "last")
 _PREFIXES = ("train_", "val_")
+_SCORE_PREFIXES = _PREFIXES
 
 
 def plain(value: Any) -> Any:
@@ -126,6 +127,12 @@ def merge_loop_results(ranks: Sequence[tuple[Mapping[str, Any], int]]) -> dict[s
 
 def loss_diverged(loss: Any) -> bool:
     return is_number(loss) and not abs(loss) < WORST_LOSS
+
+
+def is_score(key: str) -> bool:
+    """Whether a diverged trial's result holds a stand-in under this key."""
+    counts = ("train_samples", "train_batches", "val_samples")
+    return key.startswith(_SCORE_PREFIXES) and key not in counts
 
 
 def stand_ins(keys: Iterable[str], worst: Mapping[str, float]) -> dict[str, float]:

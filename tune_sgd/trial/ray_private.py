@@ -63,7 +63,7 @@ def storage_of(trainable: Trainable) -> Storage | None:
             storage.storage_filesystem, storage.trial_fs_path, name(index), name(index + 1)
         )
     except _RAY_CHANGED as error:
-        _warn("results do not name their checkpoints", error)
+        _warn("trials keep no history of their own", error)
         return None
 
 

@@ -23,6 +23,7 @@ from tune_sgd.settings import Layer, PoolSettings, Settings, resolve
 from tune_sgd.settings.checks import Check
 from tune_sgd.settings.layers import misspelt_settings, resolve_resources
 from tune_sgd.trial import ray_private, resources
+from tune_sgd.trial.history_writer import HistoryWriter
 from tune_sgd.trial.naming import name_for
 
 _Self = TypeVar("_Self", bound="PoolTrainable")
@@ -38,6 +39,7 @@ class PoolTrainable(Trainable):
     _bound: ClassVar[Layer] = Layer({})
 
     _session: Session | None = None
+    _history: HistoryWriter | None = None
     _settings: Settings
 
     def __init_subclass__(cls) -> None:
@@ -98,6 +100,8 @@ class PoolTrainable(Trainable):
             self.cleanup()
             self._session = self._new_session(settings, pool, slots)
         self._settings = settings
+        if (storage := ray_private.storage_of(self)) is not None:
+            self._history = HistoryWriter(storage.filesystem, storage.path, self.trial_id, config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Starts another trial on the same replicas. Tune calls it under `reuse_actors=True`."""
@@ -124,13 +128,30 @@ class PoolTrainable(Trainable):
             result["done"] = True
         return result
 
+    def log_result(self, result: dict[str, Any]) -> None:
+        """Adds the result to the trial's history. Tune calls it."""
+        if self._history is not None:
+            self._history.add_result(result)
+
+    def save(self, checkpoint_dir: str | None = None) -> Any:
+        """Saves and stores a checkpoint, and adds that to the trial's history. Tune calls it."""
+        start = time.perf_counter()
+        saved = super().save(checkpoint_dir)
+        if self._history is not None and (storage := ray_private.storage_of(self)) is not None:
+            self._history.add_checkpoint(storage.last_checkpoint, time.perf_counter() - start)
+        return saved
+
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         """Writes checkpoint.pt. Tune calls it."""
         self._live_session().save(Path(checkpoint_dir, CHECKPOINT_FILE))
+        if self._history is not None:
+            self._history.mark(checkpoint_dir)
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         """Goes on from a checkpoint, with this trial's hyperparameters. Tune calls it."""
         self._live_session().load(checkpoint)
+        if self._history is not None:
+            self._history.restored_from(checkpoint)
 
     def cleanup(self) -> None:
         """Ends the replicas. Tune calls it."""

@@ -1,0 +1,134 @@
+import html.parser
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+from tests.analysis.folders import Sweep
+from tune_sgd import load_experiment
+from tune_sgd.__main__ import main
+
+HOSTILE = "<script>$\\frac{$</script>"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    sweep = Sweep(tmp_path / "<b>sweep")
+    for number, lr in enumerate([1e-4, 1e-3, 1e-2, 1e-1]):
+        config = {
+            "lr": lr,
+            "dropout": number / 10,
+            HOSTILE: [HOSTILE, "=1+1", None, (1, 2)][number],
+        }
+        sweep.stint(
+            f"t{number}",
+            config,
+            [1 / (number + n) for n in range(1, 3 + number)],
+            saves=[2],
+            note="@SUM(A1)",
+        )
+    sweep.stint("wild", {"lr": 10.0}, [1e30])
+    sweep.fail("broken", {"lr": -1}, f"Traceback\nValueError: {HOSTILE}")
+    return sweep.snapshot()
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_report_is_self_contained_and_keeps_text_as_text(folder):
+    command = [sys.executable, "-m", "tune_sgd", "report", folder]
+    printed = subprocess.run(command, check=True, text=True, capture_output=True)
+    assert not printed.stderr
+    lines = printed.stdout.splitlines()
+    assert [line.split()[0] for line in lines[1:7]] == ["t3", "t2", "t1", "t0", "broken", "wild"]
+    assert lines[1].split()[:2] == ["t3", "0.125"]
+    assert [line.split("  ")[-1].split()[-1] for line in lines[4:7]] == [
+        "early",
+        "error",
+        "diverged",
+    ]
+
+    page = Page(folder / "report.html")
+    assert not {"script", "b", "link"} & set(page.tags)
+    assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 3
+    order = [
+        "Best trial: t3",
+        "which has none",
+        "Learning curves",
+        "Trials",
+        "Errors",
+        f"ValueError: {HOSTILE}",
+    ]
+    places = [page.text.index(text) for text in order]
+    assert places == sorted(places)
+    assert "reuse_actors" not in page.text
+
+
+def test_the_plots_show_the_data_on_axes_that_suit_it(folder):
+    experiment = load_experiment(folder)
+    panels = {axes.get_xlabel(): axes for axes in experiment.plot_hyperparameters().axes}
+    assert (panels["lr"].get_xscale(), panels["dropout"].get_xscale()) == ("log", "linear")
+    (axes,) = experiment.plot_learning_curves("val_loss", "min").axes
+    assert axes.lines[0].get_ydata().tolist() == [1 / n for n in range(4, 9)]
+    assert axes.collections[-1].get_offsets().tolist() == [[2, 1 / 2], [3, 1 / 4], [4, 1 / 6]]
+    assert [bar.get_width() for bar in experiment.plot_time().axes[0].patches][:2] == [0, 15]
+    assert experiment.plot_schedule("t1").axes[0].lines[0].get_ydata().tolist() == [1e-3] * 4
+
+
+def test_a_sweep_that_mostly_started_up_is_pointed_to_reuse_actors(tmp_path, capsys):
+    sweep = Sweep(tmp_path)
+    sweep.stint("a", {}, [1.0], time_setup_s=9.0)
+    assert (
+        main(["report", str(sweep.snapshot()), "--output", str(tmp_path / "out" / "r.html")]) == 0
+    )
+    for text in (capsys.readouterr().out, Page(tmp_path / "out" / "r.html").text):
+        assert "90% of the time went to start-up. Pass reuse_actors=True" in text
+
+
+def test_a_sweep_with_no_result_still_reports_its_errors(tmp_path):
+    sweep = Sweep(tmp_path)
+    sweep.fail("a", {}, "ImportError: no module")
+    assert main(["report", str(sweep.snapshot())]) == 0
+    assert "ImportError: no module" in Page(tmp_path / "report.html").text
+
+
+def test_export(folder, tmp_path):
+    history = load_experiment(folder).history
+    for name, read in (("h.csv", pd.read_csv), ("h.parquet", pd.read_parquet)):
+        assert main(["export", str(folder), str(tmp_path / name)]) == 0
+        table = read(tmp_path / name)
+        assert list(table) == list(history)
+        pd.testing.assert_series_equal(table["val_loss"], history["val_loss"])
+        quote = "'" if name == "h.csv" else ""
+        assert (table["note"][0], table[f"config/{HOSTILE}"][2]) == (
+            f"{quote}@SUM(A1)",
+            f"{quote}=1+1",
+        )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("report {}/nowhere", "does not exist"),
+        ("report {}/trial_t0", "not a Tune experiment"),
+        ("report {} --metric=f1", "Unknown metric 'f1'. These are known: "),
+        ("report {0} --output={0}", "Is a directory"),
+        ("export {} out.xlsx", ".csv or .parquet"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_a_failing_exit(folder, capsys, arguments, message):
+    assert main([argument.format(folder) for argument in arguments.split()]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

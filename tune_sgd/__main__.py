@@ -1,0 +1,83 @@
+"""The tune-sgd command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from tune_sgd import __version__
+from tune_sgd.errors import TuneSGDError
+from tune_sgd.files import replacing
+
+_PRINTED_ROWS = 20
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"tune-sgd: {message}", file=sys.stderr
+            )
+            args.command(args)
+    except TuneSGDError as error:
+        print(f"tune-sgd: {error}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        print(f"tune-sgd: {error.strerror or error}: {args.output or args.folder}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("tune-sgd", description="Study a sweep from its folder.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    report = commands.add_parser("report", help="print the leaderboard and write an HTML page")
+    export = commands.add_parser("export", help="write every result as CSV or Parquet")
+    for command, run in ((report, _report), (export, _export)):
+        command.add_argument("folder", metavar="DIR", help="the experiment's folder or storage URI")
+        command.set_defaults(command=run)
+    report.add_argument("--metric", help="default: the sweep's own, else val_loss")
+    report.add_argument("--mode", choices=["min", "max"], help="default: by the metric's name")
+    report.add_argument("--output", type=Path, metavar="FILE", help="default: DIR/report.html")
+    export.add_argument(
+        "output", type=Path, metavar="FILE", help="a name ending in .csv or .parquet"
+    )
+    return parser
+
+
+def _report(args: argparse.Namespace) -> None:
+    from tune_sgd.analysis import report
+    from tune_sgd.analysis.folder import Folder
+    from tune_sgd.analysis.sweep import Sweep
+
+    sweep = Sweep(Folder(args.folder))
+    goal = report.goal_of(sweep, args.metric, args.mode)
+    table = report.leaderboard(sweep, goal)
+    print(table.head(_PRINTED_ROWS).to_string(index=False))
+    if len(table) > _PRINTED_ROWS:
+        print(f"and {len(table) - _PRINTED_ROWS} more trials")
+    if hint := report.hint(sweep):
+        print(hint)
+    beside = sweep.folder.path_of("report.html")
+    args.output = args.output or (beside if isinstance(beside, Path) else Path("report.html"))
+    with replacing(args.output) as partial:
+        partial.write_text(report.page(sweep, goal), encoding="utf-8", errors="replace")
+    print(f"Report: {args.output}")
+
+
+def _export(args: argparse.Namespace) -> None:
+    from tune_sgd.analysis.experiment import load_experiment
+    from tune_sgd.analysis.export import export
+
+    history = load_experiment(args.folder).history
+    export(history, args.output)
+    print(f"Wrote {len(history)} rows to {args.output}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

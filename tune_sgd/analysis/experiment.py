@@ -1,0 +1,139 @@
+"""`load_experiment`, and the `Experiment` that it returns."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from tune_sgd import history
+from tune_sgd.analysis.folder import Folder
+from tune_sgd.analysis.records import Checkpoint
+from tune_sgd.analysis.sweep import Goal, Sweep, listed
+from tune_sgd.errors import CheckpointError, TuneSGDError
+from tune_sgd.files import CHECKPOINT_FILE
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def load_experiment(source: Any, storage_filesystem: Any = None) -> Experiment:
+    """Reads a sweep that is finished, running or killed. It needs no Ray, and unpickles nothing.
+
+    Args:
+        source: The experiment's path or storage URI, an `ExperimentAnalysis` or a `ResultGrid`.
+        storage_filesystem: The `pyarrow.fs.FileSystem` that a path is in, as Tune takes it.
+    """
+    return Experiment(Folder(source, storage_filesystem))
+
+
+class Experiment:
+    """A sweep as it stood when it was loaded.
+
+    Where `metric` is left out it is the sweep's own, else `val_loss`. Where `mode` is, the
+    metric's name decides, if it is plainly a loss or a score.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._sweep = Sweep(folder)
+        #: The name of the experiment's folder.
+        self.name = folder.name
+        #: A row for each reported result, with its own hyperparameters as `config/<name>`.
+        self.history = self._sweep.rows.copy(deep=False)
+
+    def __repr__(self) -> str:
+        return f"<Experiment {self.name}: {len(self._sweep.records.trials)} trials, {len(self.history)} results>"
+
+    @functools.cached_property
+    def trials(self) -> pd.DataFrame:
+        """A row for each trial: its status, its errors, its last scores and their hyperparameters."""
+        return self._sweep.trials.copy(deep=False)
+
+    def best_config(self, metric: str | None = None, mode: str | None = None) -> dict[str, Any]:
+        """The config of the best row that has a checkpoint, without its functions and classes."""
+        row, _ = self._best(self._sweep.goal(metric, mode), needs_checkpoint=False)
+        return dict(_without_objects(self._sweep.stint_of(row).config))
+
+    def best_checkpoint(self, metric: str | None = None, mode: str | None = None) -> Path | str:
+        """The folder of the best checkpoint. It warns if a better row had none."""
+        _, checkpoint = self._best(self._sweep.goal(metric, mode))
+        assert checkpoint is not None
+        return self._sweep.folder.path_of(checkpoint.trial_folder, checkpoint.name)
+
+    def best_model(
+        self,
+        model_creator: Callable[[dict[str, Any]], Any],
+        metric: str | None = None,
+        mode: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """The model of `best_checkpoint`, as `load_model` gives it."""
+        from tune_sgd.checkpoint import model_from
+
+        _, checkpoint = self._best(self._sweep.goal(metric, mode))
+        assert checkpoint is not None
+        parts = checkpoint.trial_folder, checkpoint.name, CHECKPOINT_FILE
+        path = self._sweep.folder.path_of(*parts)
+        source = path if isinstance(path, Path) else self._sweep.folder.read(*parts)
+        return model_from(source, str(path), model_creator, config)
+
+    def lineage(self, trial_id: str) -> pd.DataFrame:
+        """The rows of `history` that produced a trial's last weights, oldest first.
+
+        `trial_id` is the chain of donors, and the `config/` columns are the schedule.
+        """
+        rows = np.flatnonzero(self._sweep.rows["trial_id"] == trial_id)
+        if not len(rows):
+            known = self._sweep.rows["trial_id"].unique()
+            raise TuneSGDError(f"No trial {trial_id!r} has results. These have: {listed(known)}.")
+        return self._sweep.ancestry(rows[-1])
+
+    def plot_learning_curves(self, metric: str | None = None, mode: str | None = None) -> Figure:
+        """Each trial's score by iteration, with a cross where a trial was stopped early."""
+        from tune_sgd.analysis import plots
+
+        return plots.learning_curves(self._sweep, self._sweep.goal(metric, mode))
+
+    def plot_hyperparameters(self, metric: str | None = None, mode: str | None = None) -> Figure:
+        """Each trial's best score against each hyperparameter that varies."""
+        from tune_sgd.analysis import plots
+
+        return plots.hyperparameters(self._sweep, self._sweep.goal(metric, mode))
+
+    def plot_schedule(self, trial_id: str | None = None) -> Figure:
+        """The hyperparameters along a trial's lineage, by default the best row's, over all trials'."""
+        from tune_sgd.analysis import plots
+
+        if trial_id is None:
+            return plots.schedule(
+                self._sweep,
+                self._sweep.ancestry(self._sweep.ranked(self._sweep.goal(None, None))[0]),
+            )
+        return plots.schedule(self._sweep, self.lineage(trial_id))
+
+    def plot_time(self) -> Figure:
+        """Where the trials' time went."""
+        from tune_sgd.analysis import plots
+
+        return plots.time_spent(self._sweep.time_spent())
+
+    def _best(self, goal: Goal, needs_checkpoint: bool = True) -> tuple[int, Checkpoint | None]:
+        row, checkpoint, caveat = self._sweep.best_saved(goal)
+        if checkpoint is None and needs_checkpoint:
+            raise CheckpointError(caveat)
+        if caveat:
+            warnings.warn(caveat, stacklevel=3)
+        return row, checkpoint
+
+
+def _without_objects(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        k: _without_objects(v) for k, v in value.items() if not isinstance(v, history.ObjectName)
+    }

@@ -1,0 +1,138 @@
+"""Finding an experiment's folder and its trials, on any filesystem. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import collections
+import json
+import os
+import posixpath
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow
+import pyarrow.fs
+
+from tune_sgd import history
+from tune_sgd.errors import TuneSGDError
+
+_STATE = "experiment_state-"
+_TRIAL_FILES = (history.PREFIX, "result.json", "params.json", "error.txt")
+
+
+@dataclass
+class TrialFolder:
+    name: str
+    #: The names of its files and folders.
+    entries: list[str] = field(default_factory=list)
+    #: What Tune's last snapshot says of it. Empty if it is newer than that.
+    state: dict[str, Any] = field(default_factory=dict)
+
+
+class Folder:
+    def __init__(self, source: Any, filesystem: Any = None) -> None:
+        if hasattr(source, "experiment_path"):
+            filesystem = filesystem or _filesystem_of(source)
+            source = source.experiment_path
+        if not isinstance(source, str | os.PathLike):
+            raise TuneSGDError(
+                f"Cannot load an experiment from a {type(source).__name__}. Give its path, an "
+                "ExperimentAnalysis or a ResultGrid."
+            )
+        #: As the user knows it.
+        self.location = os.fspath(source).rstrip("/") or "/"
+        self.filesystem, self.root = _open(self.location, filesystem)
+        self.name = posixpath.basename(self.root)
+        #: The metric that the sweep was run with, if any.
+        self.metric: str | None = None
+        self.trials = self._find_trials()
+
+    def read(self, *parts: str) -> bytes:
+        with self.filesystem.open_input_stream(
+            posixpath.join(self.root, *parts), compression=None
+        ) as stream:
+            return bytes(stream.read())
+
+    def path_of(self, *parts: str) -> Path | str:
+        if self.filesystem.type_name == "local":
+            return Path(self.root, *parts)
+        return posixpath.join(self.location, *parts)
+
+    def _find_trials(self) -> list[TrialFolder]:
+        entries = self._list()
+        states = sorted(name for name in entries[""] if name.startswith(_STATE))
+        trials = {
+            name: TrialFolder(name, sorted(names))
+            for name, names in entries.items()
+            if name and any(each.startswith(_TRIAL_FILES) for each in names)
+        }
+        for state in self._read_states(states):
+            name = state["relative_logdir"] or state["trial_id"]
+            trials.setdefault(name, TrialFolder(name)).state = state
+        if not trials and not states:
+            sweeps = [
+                name for name, names in entries.items() if any(n.startswith(_STATE) for n in names)
+            ]
+            hint = "Give the folder that holds the trials' folders."
+            if sweeps:
+                hint = f"Did you mean {posixpath.join(self.location, max(sweeps))}?"
+            raise TuneSGDError(f"{self.location} is not a Tune experiment. {hint}")
+        return list(trials.values())
+
+    def _list(self) -> dict[str, list[str]]:
+        """The entries of the folder, under "", and of each folder in it."""
+
+        def inside(path: str) -> list[Any]:
+            return list(
+                self.filesystem.get_file_info(pyarrow.fs.FileSelector(path, allow_not_found=True))
+            )
+
+        try:
+            kind = self.filesystem.get_file_info(self.root).type
+            if kind != pyarrow.fs.FileType.Directory:
+                what = "is a file" if kind == pyarrow.fs.FileType.File else "does not exist"
+                raise TuneSGDError(f"{self.location} {what}. Give the folder of a Tune experiment.")
+            entries = collections.defaultdict(list)
+            for entry in inside(self.root):
+                entries[""].append(entry.base_name)
+                if entry.type == pyarrow.fs.FileType.Directory and not entry.base_name.startswith(
+                    "."
+                ):
+                    entries[entry.base_name] = [each.base_name for each in inside(entry.path)]
+        except OSError as error:
+            raise TuneSGDError(f"Cannot read {self.location}: {error}") from error
+        return entries
+
+    def _read_states(self, names: list[str]) -> list[dict[str, Any]]:
+        # The newest that is whole: a running sweep may be writing one.
+        for name in reversed(names):
+            try:
+                snapshot = json.loads(self.read(name))
+                self.metric = snapshot["runner_data"].get("_metric")
+                wanted = ("trial_id", "status", "relative_logdir", "config")
+                states = (json.loads(trial[0]) for trial in snapshot["trial_data"])
+                return [{key: state[key] for key in wanted} for state in states]
+            except (ValueError, KeyError, OSError):
+                continue
+        return []
+
+
+def _filesystem_of(source: Any) -> Any:
+    if hasattr(source, "filesystem"):
+        return source.filesystem
+    storage = source.trials[0].storage if source.trials else None
+    return storage and storage.storage_filesystem
+
+
+def _open(location: str, filesystem: Any) -> tuple[Any, str]:
+    if filesystem is not None and filesystem.type_name != "local":
+        return filesystem, location.split("://")[-1]
+    if location.startswith("file://"):
+        location = unquote(location.removeprefix("file://"))
+    if "://" not in location:
+        return pyarrow.fs.LocalFileSystem(), Path(location).expanduser().resolve().as_posix()
+    try:
+        return pyarrow.fs.FileSystem.from_uri(location)  # type: ignore[no-any-return]
+    except (pyarrow.ArrowException, OSError) as error:
+        raise TuneSGDError(f"Cannot open {location}: {error}") from error

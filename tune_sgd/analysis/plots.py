@@ -1,0 +1,243 @@
+"""The plots of a sweep. They use no pyplot, so they need no display and leave no global state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+
+from tune_sgd.analysis.sweep import Goal, Sweep
+
+_LEADERS = ("#1d62c9", "#e07b00", "#1a9467")
+_GREY, _INK = "#a9b1bd", "#39414d"
+_WIDTH = 9.5
+_MOST_CURVES, _MOST_PANELS, _MOST_CATEGORIES = 300, 12, 12
+
+
+def learning_curves(sweep: Sweep, goal: Goal) -> Figure:
+    figure, (axes,) = _panels(1, height=4.0)
+    rows, ranking = sweep.rows, sweep.leaders(goal)["trial_id"].tolist()
+    steps, scores = rows["training_iteration"].to_numpy(float), rows[goal.metric].to_numpy(float)
+    curves = _curves(sweep, _thinned(ranking), steps, scores)
+    others = [piece for trial in list(curves)[len(_LEADERS) :] for piece in curves[trial]]
+    axes.add_collection(
+        LineCollection(others, colors=_GREY, linewidths=0.9, alpha=_opacity(len(curves)))
+    )
+    for place, (trial, colour) in enumerate(zip(curves, _LEADERS, strict=False)):
+        for number, piece in enumerate(curves[trial]):
+            label = None if number else _text(f"{place + 1}. {trial}")
+            style: Any = {"color": colour, "linewidth": 1.4 if place else 2.2, "zorder": 5 - place}
+            axes.plot(
+                *piece.T,
+                marker="o" if len(piece) == 1 else None,
+                markersize=3,
+                label=label,
+                **style,
+            )
+
+    trials = sweep.trials
+    ended = trials[trials["trial_id"].isin(curves) & trials["status"].isin(["TERMINATED", "ERROR"])]
+    early = ended[ended["training_iteration"] < steps.max()]
+    if len(early):
+        marker: Any = {"marker": "x", "s": 26, "linewidths": 1.1, "color": _INK, "zorder": 6}
+        axes.scatter(
+            early["training_iteration"], early[goal.metric], label="stopped early", **marker
+        )
+    axes.autoscale_view()
+    _scale_scores(axes, scores, goal)
+    _count_iterations(axes)
+    axes.set_ylabel(_text(goal.metric))
+    shown = f"{len(curves)} of {len(ranking)} trials" if len(curves) < len(ranking) else None
+    figure.legend(loc="outside upper right", ncols=4, frameon=False, title=shown)
+    return figure
+
+
+def hyperparameters(sweep: Sweep, goal: Goal) -> Figure:
+    leaders, names = sweep.leaders(goal), sweep.searched[:_MOST_PANELS]
+    figure, panels = _panels(len(names), height=2.9, share_y=True)
+    scores = leaders[goal.metric].to_numpy(float)
+    for index, (axes, name) in enumerate(zip(panels, names, strict=False)):
+        places = _place_on(axes.xaxis, leaders[name])
+        size = 24 if len(leaders) < 200 else 7
+        axes.scatter(
+            places,
+            scores,
+            s=size,
+            color=_GREY,
+            alpha=max(0.35, _opacity(len(leaders))),
+            linewidths=0,
+        )
+        for place, score, colour in list(zip(places, scores, _LEADERS, strict=False))[::-1]:
+            axes.scatter([place], [score], s=48, color=colour, edgecolors="white", zorder=3)
+        axes.set_xlabel(_text(name.removeprefix("config/")))
+        if index % _columns(len(names)) == 0:
+            axes.set_ylabel(_text(f"best {goal.metric}"))
+    _scale_scores(panels[0], scores, goal)
+    return figure
+
+
+def schedule(sweep: Sweep, lineage: pd.DataFrame) -> Figure:
+    names = sweep.searched[:_MOST_PANELS]
+    figure, panels = _panels(len(names), height=2.9)
+    rows = sweep.rows
+    trials = _thinned(rows["trial_id"].unique().tolist())
+    steps = lineage["training_iteration"].to_numpy()
+    handovers = np.flatnonzero(lineage["trial_id"].ne(lineage["trial_id"].shift()))[1:]
+    for index, (axes, name) in enumerate(zip(panels, names, strict=False)):
+        places = _place_on(axes.yaxis, pd.concat([rows[name], lineage[name]]))
+        everyone, own = places[: len(rows)], places[len(rows) :]
+        curves = _curves(sweep, trials, rows["training_iteration"].to_numpy(float), everyone)
+        # A row's values held through the iteration that ends at it.
+        pieces = [np.vstack([p[0] - (1, 0), p]) for trial in curves.values() for p in trial]
+        labels = (
+            ("other trials", "its lineage", "cloned into another trial")
+            if not index
+            else [None] * 3
+        )
+        axes.add_collection(
+            LineCollection(pieces, colors=_GREY, linewidths=0.9, alpha=0.7, label=labels[0])
+        )
+        axes.step(
+            [steps[0] - 1, *steps],
+            [own[0], *own],
+            color=_LEADERS[0],
+            linewidth=2.2,
+            label=labels[1],
+        )
+        dot: Any = {"s": 26, "color": "white", "edgecolors": _LEADERS[0], "zorder": 3}
+        axes.scatter(steps[handovers] - 1, own[handovers], label=labels[2], **dot)
+        axes.set_title(_text(name.removeprefix("config/")), fontsize=10, color=_INK)
+        _count_iterations(axes)
+    if names:
+        figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    return figure
+
+
+def time_spent(seconds: Mapping[str, float]) -> Figure:
+    figure, (axes,) = _panels(1, height=1.9)
+    total = sum(seconds.values()) or 1.0
+    colours = [_LEADERS[0] if name == "training" else _GREY for name in seconds]
+    bars = axes.barh(list(seconds), list(seconds.values()), color=colours, height=0.65)
+    labels = [f"{duration(value)} ({value / total:.0%})" for value in seconds.values()]
+    axes.bar_label(bars, labels, padding=5, fontsize=9, color=_INK)
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.grid(visible=False)
+    axes.xaxis.set_visible(False)
+    axes.spines["bottom"].set_visible(False)
+    return figure
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
+def _text(text: str) -> str:
+    """The user's text, which matplotlib must not read as a formula."""
+    return (text if len(text) <= 40 else text[:39] + "…").replace("$", r"\$")
+
+
+def _columns(count: int) -> int:
+    return 2 if count == 4 else min(max(count, 1), 3)
+
+
+def _panels(count: int, height: float, share_y: bool = False) -> tuple[Figure, list[Axes]]:
+    columns = _columns(count)
+    rows = max(1, math.ceil(count / columns))
+    figure = Figure(figsize=(_WIDTH, height * rows), layout="constrained")
+    panels = list(figure.subplots(rows, columns, sharey=share_y, squeeze=False).flat)
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.spines[["left", "bottom"]].set_color(_GREY)
+        axes.tick_params(which="both", color=_GREY, labelcolor=_INK, labelsize=9)
+        axes.grid(color="#eceff3")
+        axes.set_axisbelow(True)
+    for axes in panels[count:]:
+        axes.set_axis_off()
+    if not count:
+        figure.text(0.5, 0.5, "No hyperparameter varies.", ha="center", color=_INK)
+    return figure, panels
+
+
+def _thinned(trials: list[str]) -> list[str]:
+    """The first few, and an even sample of the rest."""
+    stride = math.ceil(len(trials) / _MOST_CURVES)
+    return trials[: len(_LEADERS)] + trials[len(_LEADERS) :: stride]
+
+
+def _opacity(count: int) -> float:
+    return min(0.9, max(0.25, 6 / math.sqrt(count)))
+
+
+def _curves(
+    sweep: Sweep, trials: list[str], steps: np.ndarray, values: np.ndarray
+) -> dict[str, list[np.ndarray]]:
+    """Each trial's points, in pieces that break where it took over other weights."""
+    rows_of, jumps = sweep.rows.groupby("trial_id").indices, np.array(sweep.jumps)
+    curves = {}
+    for trial in trials:
+        rows = np.asarray(rows_of[trial])
+        pieces = np.split(
+            np.column_stack([steps[rows], values[rows]]), np.flatnonzero(np.isin(rows, jumps))
+        )
+        finite = [piece[np.isfinite(piece[:, 1])] for piece in pieces]
+        curves[trial] = [piece for piece in finite if len(piece)]
+    return curves
+
+
+def _count_iterations(axes: Axes) -> None:
+    axes.set_xlabel("iteration")
+    axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+
+
+def _use_log_scale(axis: Any, values: np.ndarray) -> None:
+    axis.axes.set(**{f"{axis.axis_name}scale": "log"})
+    decades = math.log10(values.max() / values.min())
+    ticks = (1.0, 2.0, 5.0) if decades < 2 else (1.0,)
+    axis.set_major_locator(ticker.LogLocator(10, ticks, numticks=7))
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_locator(ticker.NullLocator())
+
+
+def _scale_scores(axes: Axes, scores: np.ndarray, goal: Goal) -> None:
+    scores = scores[np.isfinite(scores)]
+    if goal.mode == "min" and scores.min() > 0 and scores.max() > 8 * scores.min():
+        # One trial on its way to diverging must not flatten all the others.
+        top = min(scores.max(), 30 * np.quantile(scores, 0.9))
+        _use_log_scale(axes.yaxis, np.array([scores.min(), top]))
+        axes.set_ylim(scores.min() / 1.2, top * 1.2)
+
+
+def _place_on(axis: Any, values: pd.Series) -> np.ndarray:
+    """Sets up the axis for a hyperparameter, and returns where each value goes."""
+    if pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values):
+        places = values.to_numpy(float)
+        known = np.unique(places[np.isfinite(places)])
+        # Values that crowd at the low end were most likely drawn on a log scale.
+        skewed = len(known) > 2 and np.median(known) < known[0] + 0.35 * np.ptp(known)
+        if skewed and known[0] > 0 and known[-1] >= 8 * known[0]:
+            _use_log_scale(axis, known)
+        if len(known) <= 5 and all(float(f"{value:.3g}") == value for value in known):
+            axis.set_ticks(known, [f"{value:g}" for value in known])
+        return places
+    codes, names = pd.factorize(values.map(str), sort=True)
+    stride = math.ceil(len(names) / _MOST_CATEGORIES)
+    slanted = (
+        {"rotation": 30, "ha": "right"}
+        if axis.axis_name == "x" and sum(map(len, names)) > 28
+        else {}
+    )
+    axis.set_ticks(
+        range(0, len(names), stride), [_text(name[:24]) for name in names[::stride]], **slanted
+    )
+    axis.axes.set(**{f"{axis.axis_name}lim": (-0.5, len(names) - 0.5)})
+    return codes.astype(float)

@@ -1,0 +1,183 @@
+"""Reading the trials' histories into frames."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tune_sgd import history
+from tune_sgd.analysis.folder import Folder, TrialFolder
+from tune_sgd.errors import TuneSGDError
+from tune_sgd.metrics import is_score
+
+#: A dict takes many times the memory of a frame's row, so they are converted as they come.
+_ROWS_A_CHUNK = 20_000
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+#: A stint, and an iteration of it.
+Origin = tuple[str, int]
+
+
+@dataclass
+class Stint:
+    """A trial's run from one start to the next pause, error or end. Its config is fixed."""
+
+    trial_id: str
+    config: dict[str, Any]
+    #: The row whose checkpoint it started from.
+    parent: Origin | None
+    #: Its rows in the history are `first` and the `count - 1` after it.
+    first: int
+    count: int = 0
+
+
+class Checkpoint(NamedTuple):
+    trial_folder: str
+    name: str
+    origin: Origin
+
+
+@dataclass
+class Records:
+    stints: dict[str, Stint] = field(default_factory=dict)
+    #: Those that are still there.
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    saving_s: float = 0.0
+    #: For each trial, its id, status, error, and the config that Tune last knew.
+    trials: list[dict[str, Any]] = field(default_factory=list)
+    history: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+
+def read_records(folder: Folder) -> Records:
+    records, chunks = Records(), []
+    rows: list[dict[str, Any]] = []
+    total = 0
+    for trial in sorted(folder.trials, key=lambda t: t.state.get("trial_id", t.name)):
+        stint, saved = None, {}
+        for line in _lines(folder, trial):
+            event = line.get(history.EVENT)
+            if event == "start":
+                _check_format(line, folder)
+                config, parent = history.decode(line["config"]), origin_of(line["parent"])
+                stint = records.stints[line["stint"]] = Stint(
+                    line["trial_id"], config, parent, total
+                )
+            elif event == "checkpoint":
+                saved[line["name"]] = origin_of(line["of"])
+                records.saving_s += line["time_s"]
+            elif event is None and stint is not None:
+                rows.append(line)
+                stint.count += 1
+                total += 1
+        records.checkpoints += [
+            Checkpoint(trial.name, name, origin)
+            for name, origin in saved.items()
+            if origin is not None and name in trial.entries
+        ]
+        records.trials.append(_summary(folder, trial, stint))
+        if len(rows) >= _ROWS_A_CHUNK:
+            chunks.append(pd.DataFrame(rows))
+            rows = []
+    if rows:
+        chunks.append(pd.DataFrame(rows))
+    records.history = _assemble(chunks, list(records.stints.values()))
+    return records
+
+
+def origin_of(record: dict[str, Any] | None) -> Origin | None:
+    return None if record is None else (record["stint"], record["iteration"])
+
+
+def config_frame(configs: list[dict[str, Any]]) -> pd.DataFrame:
+    def shown(value: Any) -> Any:
+        return str(value) if isinstance(value, history.ObjectName) else value
+
+    rows = [{k: shown(v) for k, v in history.hyperparameters(c, "").items()} for c in configs]
+    return pd.DataFrame(rows, index=range(len(rows))).add_prefix("config/")
+
+
+def _lines(folder: Folder, trial: TrialFolder) -> Iterator[dict[str, Any]]:
+    names = [
+        n for n in trial.entries if n.startswith(history.PREFIX) and n.endswith(history.SUFFIX)
+    ]
+    if names:
+        for name in names:
+            yield from _parse(folder, trial, name)
+    elif "result.json" in trial.entries:
+        # A trial of some other trainable.
+        config = None
+        for number, row in enumerate(_parse(folder, trial, "result.json")):
+            own = row.pop("config", {})
+            if own != config:
+                config = own
+                start = {"stint": f"{trial.name}/{number}", "trial_id": row.get("trial_id")}
+                yield {history.EVENT: "start", "format": 1, "config": own, "parent": None, **start}
+            yield row
+
+
+def _parse(folder: Folder, trial: TrialFolder, name: str) -> Iterator[dict[str, Any]]:
+    lines = folder.read(trial.name, name).decode("utf-8-sig", errors="replace").split("\n")
+    for number, line in enumerate(lines):
+        if not line or line.isspace():
+            continue
+        try:
+            record = json.loads(line)
+        except ValueError:
+            record = None
+        if isinstance(record, dict):
+            yield record
+        elif (
+            number + 1 < len(lines)
+            and history.EVENT not in lines[number + 1]
+            and lines[number + 1].strip()
+        ):
+            # A line that a kill cut short is the last, or comes before a start. This is not one.
+            warnings.warn(
+                f"Skipped the damaged line {number + 1} of {trial.name}/{name}.", stacklevel=1
+            )
+
+
+def _check_format(start: dict[str, Any], folder: Folder) -> None:
+    if start["format"] > history.FORMAT_VERSION:
+        raise TuneSGDError(
+            f"{folder.location} has history format {start['format']}, newer than the format "
+            f"{history.FORMAT_VERSION} that this version reads. Upgrade tune_sgd."
+        )
+
+
+def _summary(folder: Folder, trial: TrialFolder, last: Stint | None) -> dict[str, Any]:
+    error = None
+    if "error.txt" in trial.entries:
+        error = _COLOUR.sub(
+            "", folder.read(trial.name, "error.txt").decode(errors="replace")
+        ).strip()
+    return {
+        "trial_id": last.trial_id if last else trial.state.get("trial_id", trial.name),
+        "status": trial.state.get("status") or ("ERROR" if error else "UNKNOWN"),
+        "error": error,
+        "config": last.config if last else history.decode(trial.state.get("config", {})),
+    }
+
+
+def _assemble(chunks: list[pd.DataFrame], stints: list[Stint]) -> pd.DataFrame:
+    if not chunks:
+        return pd.DataFrame(
+            {"trial_id": pd.Series(dtype=str), "training_iteration": pd.Series(dtype=int)}
+        )
+    frame = pd.concat(chunks, ignore_index=True)
+    if "diverged" in frame and (diverged := frame["diverged"].eq(True)).any():
+        for column in filter(is_score, frame.columns):
+            frame[column] = frame[column].mask(diverged)
+    configs = config_frame([stint.config for stint in stints])
+    owners = np.repeat(np.arange(len(stints)), [stint.count for stint in stints])
+    # The first is decided after a row is written, and the second is true only of some rows.
+    frame = frame.drop(columns=["done", "checkpoint_dir_name"], errors="ignore")
+    first = ["trial_id", "training_iteration"]
+    parts = [frame[first], frame.drop(columns=first), configs.take(owners).reset_index(drop=True)]
+    return pd.concat(parts, axis=1)

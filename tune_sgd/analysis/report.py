@@ -1,0 +1,177 @@
+"""The leaderboard, and the one-page HTML report."""
+
+from __future__ import annotations
+
+import base64
+import io
+import numbers
+import re
+import warnings
+from importlib import resources
+from typing import Any
+
+import jinja2
+import pandas as pd
+from matplotlib.figure import Figure
+
+from tune_sgd import history
+from tune_sgd.analysis import plots
+from tune_sgd.analysis.sweep import Goal, Sweep
+from tune_sgd.errors import SettingsError, TuneSGDError
+
+_MOST_ROWS, _MOST_ERRORS, _MOST_ERROR_LINES = 50, 10, 60
+_COMPANIONS = ("val_loss", "val_accuracy")
+_EXCEPTION = re.compile(r"^[\w.]*(Error|Exception)\w*(\(\w+\))?: .+", re.MULTILINE)
+
+
+def goal_of(sweep: Sweep, metric: str | None, mode: str | None) -> Goal | None:
+    """None if no trial has a score. The errors are then worth a report all the same."""
+    try:
+        goal = sweep.goal(metric, mode)
+        sweep.ranked(goal)
+    except SettingsError:
+        raise
+    except TuneSGDError:
+        return None
+    return goal
+
+
+def leaderboard(sweep: Sweep, goal: Goal | None) -> pd.DataFrame:
+    """Each trial at its best row, best first, as text. Those with no score come last."""
+    trials = sweep.trials.set_index("trial_id")
+    status = trials["status"].str.lower().replace({"terminated": "finished"})
+    if "training_iteration" in trials:
+        early = trials["training_iteration"] < trials["training_iteration"].max()
+        status = status.mask(early & (status == "finished"), "stopped early")
+    if "diverged" in trials:
+        status = status.mask(trials["diverged"].eq(True), "diverged")
+    if goal is None:
+        return pd.DataFrame({"trial": trials.index, "status": status.to_numpy()})
+    best = sweep.leaders(goal).set_index("trial_id")
+    unscored = trials.drop(best.index)
+    scores = list(dict.fromkeys([goal.metric, *(name for name in _COMPANIONS if name in best)]))
+    configs = pd.concat([best[sweep.searched], unscored.reindex(columns=sweep.searched)])
+    columns = {
+        "trial": configs.index.to_series(),
+        **{name: best[name] for name in scores},
+        "at iteration": best["training_iteration"],
+        "of": trials["training_iteration"],
+        **{name: configs[name] for name in sweep.searched},
+        "status": status,
+    }
+    table = pd.DataFrame({name: column.reindex(configs.index) for name, column in columns.items()})
+    return (
+        table.rename(columns=lambda name: name.removeprefix("config/"))
+        .map(shown)
+        .reset_index(drop=True)
+    )
+
+
+def hint(sweep: Sweep) -> str | None:
+    seconds = sweep.time_spent()
+    share = seconds["start-up and restores"] / (sum(seconds.values()) or 1)
+    if share <= 0.5:
+        return None
+    start = f"{share:.0%} of the time went to start-up."
+    if "pid" in sweep.rows and sweep.rows["pid"].nunique() < sweep.rows["trial_id"].nunique():
+        return f"{start} reuse_actors is already on, so a longer sweep would spread that cost."
+    return f"{start} Pass reuse_actors=True, so that each trial takes over the last one's replicas."
+
+
+def page(sweep: Sweep, goal: Goal | None) -> str:
+    table = leaderboard(sweep, goal)
+    status = table.iloc[:, -1]
+    template = resources.files("tune_sgd.analysis").joinpath("report.html").read_text("utf-8")
+    return (
+        jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+        .from_string(template)
+        .render(
+            name=sweep.folder.name,
+            trials=len(table),
+            results=len(sweep.rows),
+            statuses=status.value_counts().to_dict(),
+            goal=goal,
+            best=goal and _best(sweep, goal),
+            figures=_figures(sweep, goal) if goal else [],
+            hint=hint(sweep),
+            columns=list(table.columns),
+            rows=table.head(_MOST_ROWS).to_numpy().tolist(),
+            errors=_errors(sweep),
+        )
+    )
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if value != value:
+            return "-"
+        return str(int(value)) if abs(value) < 1e15 and value == int(value) else f"{value:.4g}"  # type: ignore[call-overload]
+    text = " ".join(str(value).split())
+    return text if len(text) <= 60 else text[:59] + "…"
+
+
+def _best(sweep: Sweep, goal: Goal) -> dict[str, Any]:
+    number = sweep.ranked(goal)[0]
+    row = sweep.rows.iloc[number]
+    _, checkpoint, caveat = sweep.best_saved(goal)
+    config = history.hyperparameters(sweep.stint_of(number).config)
+    return {
+        "trial": row["trial_id"],
+        "iteration": row["training_iteration"],
+        "score": shown(row[goal.metric]),
+        "others": {
+            n: shown(row[n]) for n in (*_COMPANIONS, "train_loss") if n in row and n != goal.metric
+        },
+        "config": {
+            name: shown(value)
+            for name, value in config.items()
+            if f"config/{name}" in sweep.searched or not isinstance(value, history.ObjectName)
+        },
+        "checkpoint": checkpoint and f"{checkpoint.trial_folder}/{checkpoint.name}",
+        "caveat": caveat,
+    }
+
+
+def _figures(sweep: Sweep, goal: Goal) -> list[tuple[str, str, str]]:
+    broken = " A curve breaks where a trial took over other weights." if sweep.jumps else ""
+    figures = [
+        (
+            "Learning curves",
+            f"The three best are in colour.{broken}",
+            plots.learning_curves(sweep, goal),
+        )
+    ]
+    if sweep.has_mutations:
+        lineage = sweep.ancestry(sweep.ranked(goal)[0])
+        note = (
+            "The hyperparameters that produced the best weights, across the trials that held them."
+        )
+        figures.append(("Schedule", note, plots.schedule(sweep, lineage)))
+    if sweep.searched:
+        note = "Each trial at its best iteration, with the values that it had then."
+        figures.append(("Hyperparameters", note, plots.hyperparameters(sweep, goal)))
+    figures.append(("Time", "Summed over all trials.", plots.time_spent(sweep.time_spent())))
+    return [(title, note, _png(figure)) for title, note, figure in figures]
+
+
+def _png(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer, format="png", dpi=160)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _errors(sweep: Sweep) -> list[dict[str, Any]]:
+    """The errors, with trials that ended in the same words together."""
+    groups: dict[str, dict[str, Any]] = {}
+    for trial in sweep.records.trials:
+        if text := trial["error"]:
+            lines = [match[0] for match in _EXCEPTION.finditer(text)] or text.splitlines()
+            tail = "\n".join(line[:500] for line in text.splitlines()[-_MOST_ERROR_LINES:])
+            group = groups.setdefault(
+                lines[-1], {"summary": lines[-1][:300], "text": tail, "trials": []}
+            )
+            group["trials"].append(trial["trial_id"])
+    ordered = sorted(groups.values(), key=lambda group: -len(group["trials"]))
+    return [group | {"others": len(ordered) - _MOST_ERRORS} for group in ordered[:_MOST_ERRORS]]

@@ -1,0 +1,188 @@
+"""Questions about a sweep's records: which row is best, where it came from, what took the time."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tune_sgd import history
+from tune_sgd.analysis.folder import Folder
+from tune_sgd.analysis.records import Checkpoint, Stint, config_frame, origin_of, read_records
+from tune_sgd.errors import SettingsError, TuneSGDError
+
+_LOWER = {"loss", "error", "perplexity", "mse", "mae", "rmse", "wer", "nll"}
+_HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "iou", "bleu", "reward"}
+_BOOKKEEPING = ("pid", "timestamp", "iterations_since_restore", "time_since_restore", "seed")
+
+
+class Goal(NamedTuple):
+    metric: str
+    mode: str
+
+    @property
+    def sign(self) -> int:
+        """Times a score, it makes lower better."""
+        return 1 if self.mode == "min" else -1
+
+
+class Sweep:
+    """Rows go by their number in `rows`."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.records = read_records(folder)
+        self.rows = self.records.history
+
+    @functools.cached_property
+    def trials(self) -> pd.DataFrame:
+        trials = self.records.trials
+        about = pd.DataFrame(trials, columns=["trial_id", "status", "error"])
+        last = self.rows.drop_duplicates("trial_id", keep="last").filter(regex="^(?!config/)")
+        merged = about.merge(
+            last.astype({"trial_id": about["trial_id"].dtype}), how="left", on="trial_id"
+        )
+        return pd.concat([merged, config_frame([trial["config"] for trial in trials])], axis=1)
+
+    @functools.cached_property
+    def searched(self) -> list[str]:
+        """The `config/` columns that have more than one value."""
+        configs = config_frame([stint.config for stint in self.records.stints.values()])
+        return [name for name in configs if configs[name].map(repr).nunique() > 1]
+
+    @functools.cached_property
+    def jumps(self) -> list[int]:
+        """The rows that do not go on from the row before: after an exploit or a retry."""
+        stints = [stint for stint in self._stints[0] if stint.parent is not None]
+        return [stint.first for stint in stints if self.parent_row(stint) != stint.first - 1]
+
+    @property
+    def has_mutations(self) -> bool:
+        configs = {(s.trial_id, repr(s.config)) for s in self._stints[0]}
+        return len(configs) > len({trial_id for trial_id, _ in configs})
+
+    def goal(self, metric: str | None, mode: str | None) -> Goal:
+        rows = self.rows
+        if rows.empty:
+            raise TuneSGDError(f"No trial of {self.folder.location} has reported a result.")
+        numeric = rows.select_dtypes("number").columns
+        known = [name for name in numeric if not name.startswith("config/")]
+        defaults = [
+            name for name in (self.folder.metric, "val_loss", "train_loss") if name in known
+        ]
+        metric = metric or next(iter(defaults), "val_loss")
+        if metric not in known:
+            shown = [name for name in known if name not in _BOOKKEEPING]
+            raise SettingsError(f"Unknown metric {metric!r}. These are known: {listed(shown, 60)}.")
+        words = set(re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", metric))
+        words = {word.lower() for word in words}
+        if mode is None and bool(words & _LOWER) != bool(words & _HIGHER):
+            mode = "min" if words & _LOWER else "max"
+        if mode not in ("min", "max"):
+            raise SettingsError(
+                f"mode={mode!r} cannot be used for {metric!r}. Give 'min' or 'max'."
+            )
+        return Goal(metric, mode)
+
+    def ranked(self, goal: Goal) -> np.ndarray:
+        """The numbers of the rows that have a score, best first."""
+        rows = self.rows
+        scores = goal.sign * rows[goal.metric].to_numpy(float)
+        valid = np.isfinite(scores)
+        if "diverged" in rows:
+            valid &= ~rows["diverged"].eq(True).to_numpy()
+        if not valid.any():
+            raise TuneSGDError(f"No result has a finite {goal.metric}: every trial has diverged.")
+        numbers = np.flatnonzero(valid)
+        return numbers[np.argsort(scores[numbers], kind="stable")]
+
+    def leaders(self, goal: Goal) -> pd.DataFrame:
+        """Each trial's best row, best first."""
+        ranked = self.ranked(goal)
+        firsts = ~self.rows["trial_id"].iloc[ranked].duplicated().to_numpy()
+        return self.rows.iloc[ranked[firsts]]
+
+    def best_saved(self, goal: Goal) -> tuple[int, Checkpoint | None, str]:
+        """The best row with a checkpoint, else the best row, and what the user should know."""
+        ranked, rows = self.ranked(goal), self.rows
+        saved: dict[int | None, list[Checkpoint]] = {}
+        for checkpoint in self.records.checkpoints:
+            saved.setdefault(self._row_of(*checkpoint.origin), []).append(checkpoint)
+        fix = "To keep every iteration, pass CheckpointConfig(checkpoint_frequency=1) to Tune."
+        for row in ranked[np.isin(ranked, [row for row in saved if row is not None])]:
+            for checkpoint in filter(self._is_intact, saved[row]):
+                top, score = rows.iloc[ranked[0]], rows[goal.metric].iloc[row]
+                if top[goal.metric] == score:
+                    return row, checkpoint, ""
+                caveat = (
+                    f"The best {goal.metric} with a checkpoint is {score:.4g}. Trial {top['trial_id']} "
+                    f"reached {top[goal.metric]:.4g} at iteration {top['training_iteration']}, which "
+                    f"has none. {fix}"
+                )
+                return row, checkpoint, caveat
+        return ranked[0], None, f"No result with a finite {goal.metric} has a checkpoint. {fix}"
+
+    def _is_intact(self, checkpoint: Checkpoint) -> bool:
+        # A restored sweep may write to a folder again, and be killed before it says so.
+        try:
+            text = self.folder.read(checkpoint.trial_folder, checkpoint.name, history.ORIGIN_FILE)
+            return origin_of(json.loads(text)) == checkpoint.origin
+        except (OSError, ValueError):
+            return False
+
+    def _row_of(self, stint_id: str, iteration: int) -> int | None:
+        if (stint := self.records.stints.get(stint_id)) is None:
+            return None
+        own = self._iterations[stint.first : stint.first + stint.count]
+        found = np.flatnonzero(own == iteration)
+        return stint.first + int(found[0]) if len(found) else None
+
+    @functools.cached_property
+    def _iterations(self) -> np.ndarray:
+        return self.rows["training_iteration"].to_numpy()
+
+    @functools.cached_property
+    def _stints(self) -> tuple[list[Stint], np.ndarray]:
+        """The stints that have rows, in order, and the first row of each."""
+        stints = [stint for stint in self.records.stints.values() if stint.count]
+        return stints, np.array([stint.first for stint in stints])
+
+    def stint_of(self, row: int) -> Stint:
+        stints, firsts = self._stints
+        return stints[int(np.searchsorted(firsts, row, side="right")) - 1]
+
+    def parent_row(self, stint: Stint) -> int | None:
+        return None if stint.parent is None else self._row_of(*stint.parent)
+
+    def ancestry(self, last_row: int) -> pd.DataFrame:
+        numbers: list[int] = []
+        row: int | None = last_row
+        while row is not None:
+            stint = self.stint_of(row)
+            numbers += range(row, stint.first - 1, -1)
+            row = self.parent_row(stint)
+        return self.rows.iloc[numbers[::-1]].reset_index(drop=True)
+
+    def time_spent(self) -> dict[str, float]:
+        rows = self.rows
+
+        def total(column: str) -> float:
+            return float(rows[column].sum()) if column in rows else 0.0
+
+        training, validation = total("time_train_s"), total("time_val_s")
+        return {
+            "start-up and restores": total("time_setup_s"),
+            "training": training,
+            "validation": validation,
+            "saving": self.records.saving_s,
+            "other": max(0.0, total("time_this_iter_s") - training - validation),
+        }
+
+
+def listed(names: Any, most: int = 10) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
