@@ -4,7 +4,11 @@ BIN := $(VENV)/bin
 # Runs a command so that any Ray it starts stays on this machine.
 LOCAL := $(BIN)/python release_tests/local_ray.py
 
-.PHONY: demo test lint docs clean
+# Composer pins an older torch and takes 6 GB, so it has a venv of its own, kept between checkouts.
+MOSAIC_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tune_sgd/venv-mosaic
+MOSAIC_STAMP := $(MOSAIC_VENV)/.installed-$(firstword $(shell cat setup.py constraints-mosaic.txt | cksum))
+
+.PHONY: demo test test-mosaic bench soak lint docs clean
 
 demo: $(VENV)/.installed
 	rm -rf results/digits
@@ -13,6 +17,18 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest $(ARGS)
+
+# The core's quick tests run here too, as the check of the older torch.
+test-mosaic: $(MOSAIC_STAMP)
+	$(MOSAIC_VENV)/bin/python -m pytest tests/mosaic $(ARGS)
+	$(MOSAIC_VENV)/bin/python -m pytest -m 'not ray' tests/replica tests/sync tests/test_*.py $(ARGS)
+
+bench: $(VENV)/.installed
+	status=0; for script in release_tests/bench_*.py; do $(BIN)/python $$script || status=1; done; exit $$status
+
+soak: $(VENV)/.installed
+	$(BIN)/python release_tests/soak_kills.py
+	$(BIN)/python release_tests/soak_pools.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -28,4 +44,11 @@ clean:
 $(VENV)/.installed: setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Only the dependencies stay installed: the tests import the package from the checkout.
+$(MOSAIC_STAMP):
+	test -x $(MOSAIC_VENV)/bin/python || $(PYTHON) -m venv $(MOSAIC_VENV)
+	$(MOSAIC_VENV)/bin/python -m pip install -q -c constraints-mosaic.txt '.[mosaic,test]' scikit-learn
+	$(MOSAIC_VENV)/bin/python -m pip uninstall -q -y tune_sgd
 	touch $@

@@ -30,6 +30,7 @@ setup(
         "tqdm>=4.60",
     ],
     extras_require={
+        "mosaic": ["composer>=0.32,<0.33"],
         "test": TEST,
         "dev": [
             *TEST,

@@ -16,6 +16,7 @@ CONTEXT.set_forkserver_preload(
     [
         "torch._dynamo",
         "pytest",
+        "composer",
         "tune_sgd.pool.shipping",
         "tune_sgd.replica.process",
         "tune_sgd.replica.pytorch",

@@ -22,10 +22,12 @@ from tune_sgd.seeding import isolated_rng
 FORMAT_KEY = "tune_sgd_format"
 FORMAT_VERSION = 1
 
-_FIELDS = frozenset(
-    "models optimizers optimizer_classes optimizer_parameters schedulers schedule scaler "  # noqa: SIM905
-    "operator seed position config config_omitted diverged metric_keys".split()
-)
+_FIELDS = {"models", "seed", "config", "config_omitted", "diverged", "metric_keys"}
+#: A Composer trial's checkpoint has "composer" in their place.
+_TRAINER_FIELDS = {
+    *("optimizers", "optimizer_classes", "optimizer_parameters", "schedulers", "schedule"),
+    *("scaler", "operator", "position"),
+}
 _ARRAY_KEY = "tune_sgd_ndarray"
 _SCALARS = (type(None), bool, int, float, str, bytes)
 
@@ -147,7 +149,7 @@ def read(source: str | os.PathLike[str] | bytes) -> dict[str, Any]:
             f"it has format {state[FORMAT_KEY]}, newer than the format {FORMAT_VERSION} that this "
             "version reads. Upgrade tune_sgd"
         )
-    if missing := _FIELDS - state.keys():
+    if missing := (_FIELDS if "composer" in state else _FIELDS | _TRAINER_FIELDS) - state.keys():
         raise CheckpointError(f"it is damaged: it lacks {', '.join(sorted(missing))}")
     return state
 

@@ -13,7 +13,8 @@ from tune_sgd.errors import SettingsError
 WORST_LOSS = 1e30
 REDUCTIONS = ("mean", "sum", "min", "max", "last")
 _PREFIXES = ("train_", "val_")
-_SCORE_PREFIXES = _PREFIXES
+#: The last two are Composer's.
+_SCORE_PREFIXES = (*_PREFIXES, "loss/", "metrics/")
 
 
 def plain(value: Any) -> Any:

@@ -10,7 +10,7 @@ The log holds two kinds of entries, in order:
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,13 +74,8 @@ class Schedule:
             self._step([index], (metric,), {})
 
     def values_in_use(self) -> dict[str, float]:
-        """The rates of the last step. Groups after the first get the suffixes _1, _2 and so on."""
-        values = {}
-        for number, options in enumerate((self._options() | self._used).values()):
-            for name in _REPORTED:
-                if is_number(options.get(name)):
-                    values[f"{name}_{number}" if number else name] = float(options[name])
-        return values
+        """The rates of the last step."""
+        return reported_options((self._options() | self._used).values())
 
     def state_dict(self) -> dict[str, Any]:
         self._note_changes()
@@ -253,6 +248,16 @@ class Schedule:
         self._log = log
         self._known = self._options()
         self._used = {}
+
+
+def reported_options(groups: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    """The options that a result shows. Groups after the first get the suffixes _1, _2 and so on."""
+    return {
+        f"{name}_{number}" if number else name: float(value)
+        for number, options in enumerate(groups)
+        for name in _REPORTED
+        if is_number(value := plain(options.get(name)))
+    }
 
 
 def _options_of(group: Mapping[str, Any]) -> dict[str, Any]:

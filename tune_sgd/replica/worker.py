@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tune_sgd import checkpoint
+from tune_sgd.errors import CheckpointError
 from tune_sgd.files import SeenFile
 from tune_sgd.parcel import Parcel
 from tune_sgd.settings import Plan
@@ -72,5 +73,10 @@ class Worker:
         return self.timeline.stop()
 
 
-def read_saved(saved: Saved) -> dict[str, Any]:
-    return checkpoint.read(saved.path if isinstance(saved, SeenFile) else saved)
+def read_saved(saved: Saved, of_composer: bool = False) -> dict[str, Any]:
+    state = checkpoint.read(saved.path if isinstance(saved, SeenFile) else saved)
+    if ("composer" in state) != of_composer:
+        raise CheckpointError(
+            f"it was {'not ' * of_composer}saved by a Composer trial. load_model gives its weights"
+        )
+    return state

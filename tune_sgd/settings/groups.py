@@ -70,6 +70,14 @@ class TrialSettings:
     stop_on_divergence: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class ComposerSettings:
+    #: Whole epochs or batches between results, in Composer's notation.
+    report_interval: str = "1ep"
+    #: Whether the Trainer's own loggers stay beside `RayLogger`.
+    keep_loggers: bool = False
+
+
 class _Code(Mapping[str, Any]):
     def __init__(self, parcels: Mapping[str, Parcel]) -> None:
         self._parcels = parcels
@@ -99,6 +107,7 @@ class Plan:
     seed: int
     data: DataSettings
     step: StepSettings
+    composer: ComposerSettings
     #: How many replicas in a row make one worker of a `DistributedSGD`.
     devices_per_worker: int = 1
 

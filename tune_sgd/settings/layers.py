@@ -12,6 +12,7 @@ from tune_sgd.errors import SettingsError
 from tune_sgd.parcel import Parcel
 from tune_sgd.settings.checks import CHECKS, Check, check_setting, plain_scalar
 from tune_sgd.settings.groups import (
+    ComposerSettings,
     DataSettings,
     Plan,
     PoolSettings,
@@ -56,6 +57,7 @@ class Layer:
         values = {name: check_setting(name, value, checks) for name, value in keywords.items()}
         _fold_alias(values, "num_replicas", "num_workers", values.get("num_replicas"))
         _fold_alias(values, "use_fp16", "precision", "fp16" if values.get("use_fp16") else None)
+        _fold_alias(values, "trainer_init_config", "config", values.get("trainer_init_config"))
         inner_batch_size = (values.get("config") or {}).get("batch_size")
         if (
             "batch_size" in checks
@@ -77,6 +79,7 @@ class Layer:
             if key not in checks and key != NAMESPACE
         }
         namespaced = CHECKS["config"](NAMESPACE, config.get(NAMESPACE) or {})
+        _fold_alias(keywords, "trainer_init_config", "config", keywords.get("trainer_init_config"))
         inner = check_setting("config", keywords.get("config")) or {}
         _refuse_conflict(keywords, namespaced, NAMESPACE)
         _refuse_conflict(flat, inner, "config")
@@ -162,6 +165,7 @@ def resolve(
         seed=values.get("seed", default_seed),
         data=_pick(DataSettings, values),
         step=_pick(StepSettings, values),
+        composer=_pick(ComposerSettings, values),
     )
     return Settings(plan=plan, pool=pool, trial=trial, hook=values.get("initialization_hook"))
 

@@ -2,6 +2,7 @@
 
 # No `from __future__ import annotations`: DDP compares a hook's annotations as objects.
 
+import contextlib
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.sync.base import Sync, unused_parameters_error
+from tune_sgd.sync.group import Group
 
 _BUFFER_OPTION = (
     "forward_sync_buffers"
@@ -96,13 +98,30 @@ class _Reducer:
                     self._under_way.pop().wait()
         # DDP reads no result before the last bucket's hook has returned. Chaining a callback to
         # the work instead would pass the GIL between threads, which shows in a small step.
-        result: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-        result.set_result(gradients)
-        return result
+        return _completed(gradients)
 
 
 def _exchange(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     return state.exchange(bucket)  # type: ignore[no-any-return]
+
+
+def exchange_evenly(model: DistributedDataParallel, group: Group) -> None:
+    """Has a DDP that other code built average its gradients through `group`."""
+
+    def average(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        if work := group.weighted_sum(bucket.buffer(), 1 / group.size):
+            work.wait()
+        return _completed(bucket.buffer())
+
+    # DDP takes one hook, and one that is there already stays.
+    with contextlib.suppress(RuntimeError):
+        model.register_comm_hook(None, average)
+
+
+def _completed(value: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
+    future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    future.set_result(value)
+    return future
 
 
 class DistributedSync(Sync):

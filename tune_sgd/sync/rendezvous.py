@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 from dataclasses import dataclass
@@ -38,7 +39,8 @@ class Rendezvous:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         listener = socket.create_server((address, 0), family=family)
         port: int = listener.getsockname()[1]
-        self._store = dist.TCPStore(
+        start = functools.partial(
+            dist.TCPStore,
             address,
             port,
             is_master=True,
@@ -46,6 +48,11 @@ class Rendezvous:
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
+        try:
+            self._store = start()
+        except NotImplementedError:
+            # In torch 2.7, only the older server takes a bound socket.
+            self._store = start(use_libuv=False)
         return port
 
     def join(self, seat: Seat, device: torch.device) -> tuple[Group, str | None]:

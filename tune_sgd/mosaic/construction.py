@@ -1,0 +1,69 @@
+"""Calling the user's function so that the Trainer it builds fits this replica."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from tune_sgd.errors import SettingsError
+from tune_sgd.mosaic.logger import RayLogger
+from tune_sgd.mosaic.quiet_import import composer
+from tune_sgd.sync.group import Group
+
+
+def construct(
+    init: Callable[[dict[str, Any]], Any],
+    config: dict[str, Any],
+    group: Group,
+    seed: int,
+    keep_loggers: bool,
+    callbacks: Sequence[Any],
+) -> tuple[Any, RayLogger]:
+    """The Trainer, with `callbacks` after the user's, and its `RayLogger`.
+
+    The arguments are changed as they reach Trainer. Afterwards would be too late: its loggers
+    would have opened their files and connections, and its first metrics would be lost.
+    """
+    original = composer.Trainer.__init__
+    relay = RayLogger()
+
+    @functools.wraps(original)
+    def adapted(trainer: Any, **options: Any) -> None:
+        if options.get("max_duration") is None or options.get("train_dataloader") is None:
+            raise SettingsError(
+                "The Trainer from trainer_init_per_worker needs a train_dataloader and a "
+                "max_duration, since its fit() is called with no arguments."
+            )
+        given = composer.utils.ensure_tuple(options.get("loggers"))
+        options["loggers"] = [
+            relay,
+            *(each for each in given if keep_loggers and not isinstance(each, RayLogger)),
+        ]
+        if not keep_loggers:
+            options.update(progress_bar=False, log_to_console=False)
+        options["callbacks"] = [*composer.utils.ensure_tuple(options.get("callbacks")), *callbacks]
+        if options.get("seed") is None:
+            # Composer adds the rank, and takes 32 bits.
+            options["seed"] = seed % (2**32 - group.size)
+        if group.device.type == "cuda":
+            # It would take the GPU numbered by the local rank, and insist on plain NCCL.
+            options["device"] = composer.devices.DeviceGPU(group.device.index)
+            options["device"].dist_backend = dist.get_backend()
+        original(trainer, **options)
+
+    composer.Trainer.__init__ = adapted
+    try:
+        trainer = init(config)
+    finally:
+        composer.Trainer.__init__ = original
+    if not isinstance(trainer, composer.Trainer) or relay not in trainer.logger.destinations:
+        raise SettingsError(
+            f"trainer_init_per_worker returned a {type(trainer).__name__}. Expected a "
+            "composer.Trainer that it has built in that call, and has not fitted."
+        )
+    # Trainer puts its own checkpoint saver last.
+    trainer.state.callbacks.sort(key=lambda callback: callback in callbacks)
+    return trainer, relay

@@ -1,0 +1,20 @@
+"""Composer, imported without its signal handlers, which would replace Ray's and Ctrl-C's."""
+
+import logging
+import signal
+import threading
+
+_handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+# Off the main thread it can set none, and logs that.
+_log = logging.getLogger("composer.core.engine")
+_log.disabled = True
+try:
+    import composer
+finally:
+    _log.disabled = False
+    if threading.current_thread() is threading.main_thread():
+        for _number, _handler in _handlers.items():
+            if _handler is not None:
+                signal.signal(_number, _handler)
+
+__all__ = ["composer"]
