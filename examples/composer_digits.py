@@ -12,6 +12,7 @@ from ray import tune
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
+
 from tune_sgd.mosaic import MosaicTrainer
 
 

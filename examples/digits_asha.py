@@ -32,8 +32,8 @@ trainable = PyTorchTrainer.as_trainable(
 analysis = tune.run(
     trainable,
     config={
-        "lr": tune.grid_search([0.001, 0.003, 0.01, 0.03]),
-        "width": tune.grid_search([32, 128, 512]),
+        "lr": tune.grid_search([0.03, 0.01, 0.003, 0.001]),
+        "width": tune.grid_search([128, 32, 512]),
     },
     metric="val_loss",
     mode="min",

@@ -5,6 +5,7 @@ Every contender has a pool of its own. They take turns, round after round, and t
 
 import argparse
 import contextlib
+import functools
 import statistics
 import time
 
@@ -33,9 +34,9 @@ def sgd(model, config=None):
     return torch.optim.SGD(model.parameters(), 0.01, 0.9)
 
 
-def prepare_by_hand(operator, data, exchange):
+def prepare_by_hand(exchange, operator):
     """An epoch as one would write it with no library, slicing tensors instead of a DataLoader."""
-    model, (inputs, targets) = operator.model, data.tensors
+    model, (inputs, targets) = operator.model, operator.config["data"].tensors
     model = nn.parallel.DistributedDataParallel(model) if exchange else model
     optimizer, rank, ranks = sgd(model), operator.world_rank, operator.world_size
 
@@ -71,10 +72,7 @@ def contest(make_model, make_data, names, rounds, num_workers=2):
             )
             epochs[name] = trainer.train
             if name in BY_HAND:
-                exchange = BY_HAND[name]
-                trainer.apply_all_operators(
-                    lambda op: prepare_by_hand(op, op.config["data"], exchange)
-                )
+                trainer.apply_all_operators(functools.partial(prepare_by_hand, BY_HAND[name]))
                 epochs[name] = lambda t=trainer: t.apply_all_operators(
                     lambda op: op.epoch_by_hand()
                 )

@@ -87,6 +87,7 @@ def test_later_sources_win_key_by_key():
     assert of_trial({"config": {"batch_size": 4}}, batch_size=8).plan.data.batch_size == 4
     assert of_trial({"tune_sgd": {"strategy": "simple"}}).plan.open_config() == {}
     assert of_trial({"use_fp16": False}, use_fp16=True).plan.step.precision == "fp32"
+    assert of_trial({"use_fp16": False}, precision="bf16").plan.step.precision == "bf16"
     assert of_trial({"use_fp16": True}).plan.step.precision == "fp16"
 
 

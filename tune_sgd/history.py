@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +35,11 @@ def encode(value: Any) -> Any:
     if isinstance(value, list | tuple):
         items = [encode(item) for item in value]
         return {_TUPLE: items} if isinstance(value, tuple) else items
-    return {_OBJECT: getattr(value, "__qualname__", None) or repr(value)[:100]}
+    if isinstance(value, os.PathLike):
+        return str(os.fspath(value))
+    # Without addresses, which would make one object look different in each trial.
+    name = getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+    return {_OBJECT: name[:100]}
 
 
 def decode(value: Any) -> Any:

@@ -7,11 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tune_sgd.errors import SettingsError
 
 #: A loss this large counts as diverged, and stands in for a diverged trial's losses.
 WORST_LOSS = 1e30
 REDUCTIONS = ("mean", "sum", "min", "max", "last")
+_ELEMENTWISE: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _PREFIXES = ("train_", "val_")
 #: The last two are Composer's.
 _SCORE_PREFIXES = (*_PREFIXES, "loss/", "metrics/")
@@ -65,7 +68,9 @@ class Total:
     batch: int = -1
 
     def add(self, value: Any, weight: float, batch: int) -> None:
-        if not is_number(value):
+        if isinstance(value, list) and self.reduction in _ELEMENTWISE:
+            value = np.array(value)
+        elif not is_number(value):
             self.reduction = "other"
         elif self.reduction == "mean":
             # Not value * 0: a mean over no tokens is NaN.
@@ -82,17 +87,15 @@ class Total:
     def result(self) -> Any:
         if self.reduction == "mean":
             return self.value / self.weight if self.weight else math.nan
-        return self.value
+        return plain(self.value)
 
     def _fold(self, value: Any, weight: float, batch: int) -> None:
         if self.batch < 0 or self.reduction in ("last", "other"):
             self.value = value
-        elif self.reduction in ("mean", "sum"):
+        elif self.reduction == "mean":
             self.value += value
-        elif math.isnan(value):
-            self.value = value
         else:
-            self.value = (min if self.reduction == "min" else max)(self.value, value)
+            self.value = _ELEMENTWISE[self.reduction](self.value, value)
         self.weight += weight
         self.batch = max(self.batch, batch)
 

@@ -1,8 +1,10 @@
+import functools
 import json
 import math
 import shutil
 import subprocess
 import sys
+import types
 
 import pandas as pd
 import pyarrow.fs
@@ -177,7 +179,7 @@ def test_bad_questions(pbt, tmp_path):
 def test_loading_needs_no_ray_torch_or_pickle():
     check = (
         "import sys, tune_sgd; from tune_sgd.analysis import report\n"
-        "sys.addaudithook(lambda event, _: event == 'pickle.find_class' and sys.exit('unpickled'))\n"
+        "sys.addaudithook(lambda event, _: event == 'pickle.find_class' and sys.exit(1))\n"
         "tune_sgd.load_experiment('tests/data/experiment_format_1').best_config()\n"
         "assert not {'ray', 'torch'} & set(sys.modules)"
     )
@@ -278,3 +280,38 @@ def test_the_loggers_go_on_from_storage_after_a_restore(tmp_path):
         pd.read_json(tmp_path / "staging" / "result.json", lines=True),
     ):
         assert frame.fillna("").values.tolist() == [[1, 2, ""], [4, 5, "x,\ny"]]
+
+
+def test_an_earlier_sweep_of_the_same_name_is_left_out(tmp_path):
+    first, second = Sweep(tmp_path), Sweep(tmp_path)
+    first.stint("old", {"lr": 1}, [0.1], saves=[1])
+    (snapshot,) = first.snapshot().glob("experiment_state*")
+    snapshot.rename(tmp_path / "experiment_state-2025-01-01_00-00-00.json")
+    second.stint("new", {"lr": 2}, [0.5, 0.7], saves=[1, 2])
+    second.snapshot()
+    with pytest.warns(UserWarning, match="Left out 1 trials of earlier sweeps"):
+        assert load_experiment(tmp_path).best_config() == {"lr": 2}
+
+    trial = types.SimpleNamespace(path=str(tmp_path / "trial_new"), storage=None)
+    analysis = types.SimpleNamespace(experiment_path=tmp_path, trials=[trial], default_mode="max")
+    assert load_experiment(analysis).best_checkpoint() == tmp_path / "trial_new/checkpoint_000001"
+
+
+def test_objects_in_a_config_are_told_apart_and_never_dropped_in_silence(tmp_path):
+    sweep = Sweep(tmp_path)
+    for loss, (act, clip) in enumerate([(torch.nn.GELU, None), (torch.nn.ReLU, 1.0)]):
+        config = {"act": act, "clip": clip, "data": tmp_path, "fixed": functools.partial(lambda: 0)}
+        sweep.stint(f"t{loss}", config, [loss], saves=[1], error=0.5, neg_loss=-loss)
+    experiment = load_experiment(sweep.snapshot())
+    with pytest.warns(UserWarning, match="also has {'act': 'GELU'}"):
+        assert experiment.best_config() == {"clip": None, "data": str(tmp_path)}
+    assert (
+        experiment.trials[["error", "error_metric"]].isna().values.tolist() == [[True, False]] * 2
+    )
+    panels = {
+        a.get_xlabel(): [t.get_text() for t in a.get_xticklabels()]
+        for a in experiment.plot_hyperparameters().axes
+    }
+    assert panels == {"act": ["GELU", "ReLU"], "clip": ["1.0", "None"]}
+    with pytest.raises(SettingsError, match="Give 'min' or 'max'"):
+        experiment.best_config("neg_loss")

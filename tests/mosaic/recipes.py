@@ -59,7 +59,7 @@ def make_trainer(config):
 
 
 def unbroken(config):
-    """The oracle: one plain fit(), to be run on every rank. Returns the weights and each accuracy."""
+    """The oracle: one plain fit(), run on every rank. Returns the weights and each accuracy."""
     torch.manual_seed(7)
     trainer = make_trainer(config)
     trainer.fit()

@@ -194,7 +194,8 @@ def test_a_killed_driver_leaves_nothing(big_ray):
     script = (
         f"import ray; ray.init(address='{address}')\n"
         "from tests import toys; from tune_sgd import PyTorchTrainer\n"
-        "run = PyTorchTrainer(**toys.REGRESSION, num_workers=2, dataloader_config={'num_workers': 1})\n"
+        "loader = {'num_workers': 1}\n"
+        "run = PyTorchTrainer(**toys.REGRESSION, num_workers=2, dataloader_config=loader)\n"
         "run.train(1); print('ready', flush=True); run.train(10**9)"
     )
     with subprocess.Popen(

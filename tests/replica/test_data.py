@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import os
 import random
@@ -24,6 +25,7 @@ from torch.utils.data import (
 from tests import toys
 from tests.toys import PLAIN, Stream, assert_close, plain_training, points, weights
 from tune_sgd import SettingsError, TrainingOperator
+from tune_sgd.parcel import Parcel
 
 
 class Recorder(TrainingOperator):
@@ -340,3 +342,29 @@ def test_validating_without_data_leaves_the_trainer_working(trainer):
         run.validate()
     run.train()
     assert_close(weights(run), plain_training())
+
+
+def test_worker_init_fn_gets_the_users_dataset(record):
+    class Opened(Dataset):
+        value = 0
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return self.value
+
+    def init(worker_id):
+        get_worker_info().dataset.value = 5
+
+    run = record(Opened(), dataloader_config={"num_workers": 1, "worker_init_fn": init})
+    run.train()
+    assert global_batches(run) == [[5, 5]]
+
+
+def test_kept_data_does_not_hide_a_hyperparameter_that_comes_later(trainer):
+    run = trainer(0, data_creator=lambda config: points(config.get("count", 4)), data_keys=())
+    later = (Parcel.of({"count": 9}, "config"),)
+    run._session.begin(dataclasses.replace(run._session.plan, configs=later))
+    with pytest.raises(SettingsError, match="read the hyperparameter 'count'"):
+        run.train()

@@ -192,3 +192,44 @@ def test_a_summed_loss_is_refused_where_it_would_be_wrong(trainer):
     assert trainer(0, **summed).train()["train_samples"] == 103
     with pytest.raises(SettingsError, match="reduction='mean'"):
         trainer(2, **summed).train()
+
+
+def partly_labelled(config):
+    inputs, target = toys.points(30, classes=3).tensors
+    target[[0, 1, 2, 10, 23]] = -100
+    return (TensorDataset(inputs, target),) * 2
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_ignored_samples_count_for_nothing_or_are_refused(trainer, num_workers):
+    class Logging(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            return super().train_batch(batch, batch_info)
+
+    settings = {"model_creator": toys.classifier, "data_creator": partly_labelled, **PLAIN}
+    settings |= {"loss_creator": nn.CrossEntropyLoss, "training_operator_cls": Logging}
+    run = trainer(num_workers, **settings)
+    assert not run.train()["diverged"]
+    data, loss = partly_labelled({})[0], nn.functional.cross_entropy
+    model = plain_training(DataLoader(data, 6), model_creator=toys.classifier, criterion=loss)
+    assert_close(run, model)
+    assert run.validate()["val_loss"] == pytest.approx(loss(model(data[:][0]), data[:][1]).item())
+    with pytest.raises(SettingsError, match=r"-100.*loss_weight"):
+        trainer(2, backend="gloo", **settings).train()
+
+
+def test_micro_batches_of_ragged_lists_and_through_batch_norm(trainer):
+    class Ragged(TrainingOperator):
+        def compute_loss(self, batch):
+            return super().compute_loss([torch.stack([rows[0] for rows in batch[0]]), batch[1]])
+
+    def collate(samples):
+        inputs, targets = zip(*samples, strict=True)
+        return [x.expand(7 + int(x[0] > 0) * 9, 4) for x in inputs], torch.stack(targets)
+
+    options = {"dataloader_config": {"collate_fn": collate, "shuffle": False}, "batch_size": 6}
+    run = trainer(0, training_operator_cls=Ragged, micro_batch_size=4, **options)
+    run.train()
+    assert_close(run, plain_training())
+    odd = trainer(0, model_creator=toys.batch_norm_mlp, micro_batch_size=2, batch_size=5)
+    assert odd.train()["train_samples"] == 103

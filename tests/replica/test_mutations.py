@@ -243,7 +243,8 @@ def test_a_batch_size_cannot_mutate_under_a_batch_sampler(trainer):
         trainer(0, dataloader_config={"batch_sampler": [[0, 1], [2]]}, config={"batch_size": 8})
 
 
-def test_groups_that_an_operator_adds_come_back(trainer):
+@pytest.mark.parametrize("config", [{}, {"forces a replay": nn.Tanh}])
+def test_groups_that_an_operator_adds_come_back(trainer, config):
     class Thawing(TrainingOperator):
         def thaw(self):
             self.optimizer.add_param_group({"params": self.model[0].parameters(), "lr": 0.01})
@@ -259,6 +260,8 @@ def test_groups_that_an_operator_adds_come_back(trainer):
             self.thaw()
 
     head = {"optimizer_creator": lambda model, config: toys.sgd(model[3], config)}
+    decay = {"scheduler_creator": SCHEDULERS["step"], "scheduler_step_freq": "batch"}
+    head |= decay | {"config": config}
     whole, second = (trainer(training_operator_cls=Restoring, **head) for _ in range(2))
     whole.train(4)
     with pytest.raises(CheckpointError, match="add them again"):

@@ -389,3 +389,59 @@ def test_an_error_outside_training_loses_nothing(trainer):
         run.apply_all_operators(lambda op: dist.barrier() if op.world_rank else 1 / 0)
     run.train()
     assert_close(weights(run), plain_training())
+
+
+def test_the_length_of_a_validation_iterator_is_what_it_yields(trainer):
+    class ByLength(TrainingOperator):
+        def validate(self, iterator, info):
+            return {"one": sum(1 for _ in iterator) / len(iterator)}
+
+    assert trainer(training_operator_cls=ByLength, batch_size=6).validate()["val_one"] == 1
+
+
+def test_arrays_are_reduced_as_declared_and_none_is_no_value(trainer):
+    class Counting(TrainingOperator):
+        reductions = {"classes": "sum"}
+
+        def validate_batch(self, batch, batch_info):
+            return {
+                "classes": batch[1].bincount(minlength=3),
+                "late": batch_info["batch_idx"] or None,
+            }
+
+    result = trainer(
+        training_operator_cls=Counting, data_creator=toys.class_data, batch_size=8
+    ).validate()
+    assert result["val_classes"] == toys.class_data({})[1].tensors[1].bincount().tolist()
+    assert result["val_late"] == pytest.approx((8 * 1 + 7 * 2) / 15)
+
+
+def test_a_frozen_teacher_stays_in_eval_mode(trainer):
+    class Distilling(TrainingOperator):
+        def compute_loss(self, batch):
+            assert [model.training for model in self.models] == [True, False]
+            return self.criterion(*(model(batch[0]) for model in self.models))
+
+    run = trainer(
+        model_creator=lambda c: (
+            toys.mlp(c).eval(),
+            toys.batch_norm_mlp(c).eval().requires_grad_(False),
+        ),
+        optimizer_creator=None,
+        training_operator_cls=Distilling,
+    )
+    run.train()
+    assert run.get_model()[1][1].num_batches_tracked == 0
+
+
+def test_no_accuracy_is_guessed_where_the_classes_could_be_either_dimension(trainer):
+    tokens = torch.arange(9).view(3, 3) % 3
+    run = trainer(
+        0,
+        model_creator=lambda _: nn.Embedding(3, 3),
+        data_creator=lambda _: (TensorDataset(tokens, tokens),) * 2,
+        loss_creator=lambda _: (
+            lambda output, target: nn.functional.cross_entropy(output.mT, target)
+        ),
+    )
+    assert "val_accuracy" not in run.validate()

@@ -52,6 +52,10 @@ def test_bound_trainables_have_stable_and_distinct_names():
     def name(**settings):
         return sweeps.trainable(**settings).__name__
 
+    def wide(width):
+        return lambda config: toys.mlp({"width": width})
+
+    assert name(model_creator=wide(1)) == name(model_creator=wide(1)) != name(model_creator=wide(2))
     assert name(config={"a": 1}) == name(config={"a": 1}, num_workers=3)
     assert len({name(), name(config={"a": 1}), name(model_creator=toys.classifier)}) == 3
 
@@ -162,6 +166,22 @@ def test_a_reservation_that_is_too_small(small_ray, tmp_path, resources):
     (error,) = sweeps.errors(sweeps.run(small, tmp_path, 1))
     assert "needs 2 bundles" in error
     assert "Remove tune.with_resources" in error
+
+
+def test_a_subclass_and_with_parameters_hold_on_a_reused_actor(small_ray, tmp_path):
+    bound = sweeps.trainable(data_creator=lambda config: config["data"], num_workers=0)
+
+    class Logarithmic(bound):
+        def setup(self, config, **parameters):
+            super().setup({"lr": 10 ** config["log_lr"]}, **parameters)
+
+    trainable = tune.with_parameters(Logarithmic, data=toys.points(9))
+    config = {"log_lr": tune.grid_search([-1, -3])}
+    rows = sweeps.run(
+        trainable, tmp_path, 1, config=config, max_concurrent_trials=1
+    ).results.values()
+    assert [(row["lr"], row["train_samples"]) for row in rows] == [(0.1, 9), (0.001, 9)]
+    assert len({row["pid"] for row in rows}) == 1
 
 
 def test_a_cluster_that_may_autoscale_is_waited_for(start_ray, monkeypatch, caplog):

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -176,6 +177,12 @@ def test_a_restored_config_keeps_its_mutation(small_ray, trainable, fixed):
     resolvers = create_resolvers_map()
     trial = Trial("mutating", config=inject_placeholders({"lr": 1, "creator": len}, resolvers))
     trial.resolve_config_placeholders(resolvers)
+    sampler = tune.schedulers.PopulationBasedTraining(
+        metric="score", mode="max", hyperparam_mutations={"drawn": [5]}
+    )
+    sampler.on_trial_add(types.SimpleNamespace(search_alg=None), trial)
+    trial.resolve_config_placeholders(resolvers)
+    assert trial.config.pop("drawn", None) == (5 if fixed else None)
     trial.set_config(copy.deepcopy(trial.config) | {"lr": 2})
     newer = create_resolvers_map()
     inject_placeholders({"lr": 1, "creator": abs}, newer)

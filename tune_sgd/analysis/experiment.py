@@ -47,17 +47,30 @@ class Experiment:
         self.history = self._sweep.rows.copy(deep=False)
 
     def __repr__(self) -> str:
-        return f"<Experiment {self.name}: {len(self._sweep.records.trials)} trials, {len(self.history)} results>"
+        trials = len(self._sweep.records.trials)
+        return f"<Experiment {self.name}: {trials} trials, {len(self.history)} results>"
 
     @functools.cached_property
     def trials(self) -> pd.DataFrame:
-        """A row for each trial: its status, its errors, its last scores and their hyperparameters."""
+        """A row for each trial: its status, errors, last scores and last hyperparameters."""
         return self._sweep.trials.copy(deep=False)
 
     def best_config(self, metric: str | None = None, mode: str | None = None) -> dict[str, Any]:
         """The config of the best row that has a checkpoint, without its functions and classes."""
         row, _ = self._best(self._sweep.goal(metric, mode), needs_checkpoint=False)
-        return dict(_without_objects(self._sweep.stint_of(row).config))
+        config = self._sweep.stint_of(row).config
+        lost = {
+            name: value
+            for name, value in history.hyperparameters(config).items()
+            if _holds_object(value) and f"config/{name}" in self._sweep.searched
+        }
+        if lost:
+            warnings.warn(
+                f"The best config also has {lost}, which the history holds only by name. Add "
+                "them yourself, or search over strings.",
+                stacklevel=2,
+            )
+        return dict(_without_objects(config))
 
     def best_checkpoint(self, metric: str | None = None, mode: str | None = None) -> Path | str:
         """The folder of the best checkpoint. It warns if a better row had none."""
@@ -106,7 +119,7 @@ class Experiment:
         return plots.hyperparameters(self._sweep, self._sweep.goal(metric, mode))
 
     def plot_schedule(self, trial_id: str | None = None) -> Figure:
-        """The hyperparameters along a trial's lineage, by default the best row's, over all trials'."""
+        """The hyperparameters along a trial's lineage, by default the best row's."""
         from tune_sgd.analysis import plots
 
         if trial_id is None:
@@ -131,9 +144,13 @@ class Experiment:
         return row, checkpoint
 
 
+def _holds_object(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_object, value))
+    return isinstance(value, history.ObjectName)
+
+
 def _without_objects(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {
-        k: _without_objects(v) for k, v in value.items() if not isinstance(v, history.ObjectName)
-    }
+    return {key: _without_objects(item) for key, item in value.items() if not _holds_object(item)}

@@ -6,6 +6,8 @@ import collections
 import json
 import os
 import posixpath
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,7 +34,11 @@ class TrialFolder:
 
 class Folder:
     def __init__(self, source: Any, filesystem: Any = None) -> None:
+        #: The mode that the sweep was run with. Tune's files do not keep it.
+        self.mode: str | None = getattr(source, "default_mode", None)
+        own = None
         if hasattr(source, "experiment_path"):
+            own = {posixpath.basename(each.path) for each in getattr(source, "trials", source)}
             filesystem = filesystem or _filesystem_of(source)
             source = source.experiment_path
         if not isinstance(source, str | os.PathLike):
@@ -46,7 +52,7 @@ class Folder:
         self.name = posixpath.basename(self.root)
         #: The metric that the sweep was run with, if any.
         self.metric: str | None = None
-        self.trials = self._find_trials()
+        self.trials = self._find_trials(own)
 
     def read(self, *parts: str) -> bytes:
         with self.filesystem.open_input_stream(
@@ -59,7 +65,8 @@ class Folder:
             return Path(self.root, *parts)
         return posixpath.join(self.location, *parts)
 
-    def _find_trials(self) -> list[TrialFolder]:
+    def _find_trials(self, own: set[str] | None) -> list[TrialFolder]:
+        """`own` names the sweep's trials, if they are known. Other sweeps may share its folder."""
         entries = self._list()
         states = sorted(name for name in entries[""] if name.startswith(_STATE))
         trials = {
@@ -67,8 +74,9 @@ class Folder:
             for name, names in entries.items()
             if name and any(each.startswith(_TRIAL_FILES) for each in names)
         }
-        for state in self._read_states(states):
-            name = state["relative_logdir"] or state["trial_id"]
+        newest, *older = list(self._read_snapshots(states)) or [{}]
+        earlier = {name: state for snapshot in reversed(older) for name, state in snapshot.items()}
+        for name, state in (earlier | newest).items():
             trials.setdefault(name, TrialFolder(name)).state = state
         if not trials and not states:
             sweeps = [
@@ -78,7 +86,15 @@ class Folder:
             if sweeps:
                 hint = f"Did you mean {posixpath.join(self.location, max(sweeps))}?"
             raise TuneSGDError(f"{self.location} is not a Tune experiment. {hint}")
-        return list(trials.values())
+        if own is None:
+            own = trials.keys() - (earlier.keys() - newest.keys())
+            if len(own) < len(trials):
+                warnings.warn(
+                    f"Left out {len(trials) - len(own)} trials of earlier sweeps in "
+                    f"{self.location}. Give each sweep a name of its own.",
+                    stacklevel=1,
+                )
+        return [trial for name, trial in trials.items() if name in own]
 
     def _list(self) -> dict[str, list[str]]:
         """The entries of the folder, under "", and of each folder in it."""
@@ -104,18 +120,20 @@ class Folder:
             raise TuneSGDError(f"Cannot read {self.location}: {error}") from error
         return entries
 
-    def _read_states(self, names: list[str]) -> list[dict[str, Any]]:
-        # The newest that is whole: a running sweep may be writing one.
+    def _read_snapshots(self, names: list[str]) -> Iterator[dict[str, dict[str, Any]]]:
+        """Tune writes one for each run or restore. Newest first, each by trial folder."""
+        wanted = ("trial_id", "status", "config")
         for name in reversed(names):
             try:
                 snapshot = json.loads(self.read(name))
-                self.metric = snapshot["runner_data"].get("_metric")
-                wanted = ("trial_id", "status", "relative_logdir", "config")
                 states = (json.loads(trial[0]) for trial in snapshot["trial_data"])
-                return [{key: state[key] for key in wanted} for state in states]
+                trials = {
+                    s["relative_logdir"] or s["trial_id"]: {k: s[k] for k in wanted} for s in states
+                }
+                self.metric = self.metric or snapshot["runner_data"].get("_metric")
             except (ValueError, KeyError, OSError):
-                continue
-        return []
+                continue  # A running sweep may be writing it.
+            yield trials
 
 
 def _filesystem_of(source: Any) -> Any:

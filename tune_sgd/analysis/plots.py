@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -97,7 +98,7 @@ def schedule(sweep: Sweep, lineage: pd.DataFrame) -> Figure:
         # A row's values held through the iteration that ends at it.
         pieces = [np.vstack([p[0] - (1, 0), p]) for trial in curves.values() for p in trial]
         labels = (
-            ("other trials", "its lineage", "cloned into another trial")
+            ("other trials", "this lineage", "cloned into another trial")
             if not index
             else [None] * 3
         )
@@ -219,17 +220,23 @@ def _scale_scores(axes: Axes, scores: np.ndarray, goal: Goal) -> None:
 
 def _place_on(axis: Any, values: pd.Series) -> np.ndarray:
     """Sets up the axis for a hyperparameter, and returns where each value goes."""
-    if pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values):
+    is_numeric = pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values)
+    # A few values and None are a choice, in which None must get its place.
+    if is_numeric and not (values.hasnans and values.nunique() < _MOST_CATEGORIES):
         places = values.to_numpy(float)
         known = np.unique(places[np.isfinite(places)])
         # Values that crowd at the low end were most likely drawn on a log scale.
         skewed = len(known) > 2 and np.median(known) < known[0] + 0.35 * np.ptp(known)
-        if skewed and known[0] > 0 and known[-1] >= 8 * known[0]:
+        is_rate = re.search(r"(?<![a-z])(lr|learning.rate|decay|eps)", str(values.name).lower())
+        if (skewed or is_rate) and known[0] > 0 and known[-1] >= 8 * known[0]:
             _use_log_scale(axis, known)
         if len(known) <= 5 and all(float(f"{value:.3g}") == value for value in known):
             axis.set_ticks(known, [f"{value:g}" for value in known])
         return places
-    codes, names = pd.factorize(values.map(str), sort=True)
+    codes, names = pd.factorize(
+        values.map(lambda value: "None" if value is None or value != value else str(value)),
+        sort=True,
+    )
     stride = math.ceil(len(names) / _MOST_CATEGORIES)
     slanted = (
         {"rotation": 30, "ha": "right"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 import numbers
 import re
 import warnings
@@ -103,9 +104,10 @@ def page(sweep: Sweep, goal: Goal | None) -> str:
 
 def shown(value: Any) -> str:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        if value != value:
+        number = float(value)
+        if math.isnan(number):
             return "-"
-        return str(int(value)) if abs(value) < 1e15 and value == int(value) else f"{value:.4g}"  # type: ignore[call-overload]
+        return f"{number:.0f}" if number.is_integer() and abs(number) < 1e15 else f"{number:.4g}"
     text = " ".join(str(value).split())
     return text if len(text) <= 60 else text[:59] + "…"
 

@@ -44,7 +44,10 @@ class Sweep:
         about = pd.DataFrame(trials, columns=["trial_id", "status", "error"])
         last = self.rows.drop_duplicates("trial_id", keep="last").filter(regex="^(?!config/)")
         merged = about.merge(
-            last.astype({"trial_id": about["trial_id"].dtype}), how="left", on="trial_id"
+            last.astype({"trial_id": about["trial_id"].dtype}),
+            how="left",
+            on="trial_id",
+            suffixes=("", "_metric"),
         )
         return pd.concat([merged, config_frame([trial["config"] for trial in trials])], axis=1)
 
@@ -52,7 +55,7 @@ class Sweep:
     def searched(self) -> list[str]:
         """The `config/` columns that have more than one value."""
         configs = config_frame([stint.config for stint in self.records.stints.values()])
-        return [name for name in configs if configs[name].map(repr).nunique() > 1]
+        return [str(name) for name in configs if configs[name].map(repr).nunique() > 1]
 
     @functools.cached_property
     def jumps(self) -> list[int]:
@@ -80,7 +83,10 @@ class Sweep:
             raise SettingsError(f"Unknown metric {metric!r}. These are known: {listed(shown, 60)}.")
         words = set(re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", metric))
         words = {word.lower() for word in words}
-        if mode is None and bool(words & _LOWER) != bool(words & _HIGHER):
+        if metric == self.folder.metric:
+            mode = mode or self.folder.mode
+        is_plain = bool(words & _LOWER) != bool(words & _HIGHER) and not words & {"neg", "negative"}
+        if mode is None and is_plain:
             mode = "min" if words & _LOWER else "max"
         if mode not in ("min", "max"):
             raise SettingsError(
@@ -119,9 +125,9 @@ class Sweep:
                 if top[goal.metric] == score:
                     return row, checkpoint, ""
                 caveat = (
-                    f"The best {goal.metric} with a checkpoint is {score:.4g}. Trial {top['trial_id']} "
-                    f"reached {top[goal.metric]:.4g} at iteration {top['training_iteration']}, which "
-                    f"has none. {fix}"
+                    f"The best {goal.metric} with a checkpoint is {score:.4g}. Trial "
+                    f"{top['trial_id']} reached {top[goal.metric]:.4g} at iteration "
+                    f"{top['training_iteration']}, which has none. {fix}"
                 )
                 return row, checkpoint, caveat
         return ranked[0], None, f"No result with a finite {goal.metric} has a checkpoint. {fix}"

@@ -33,8 +33,9 @@ class Keeper(composer.Callback):
         if event == Event.AFTER_LOAD and self._saved is not None:
             self._load(self._saved, state, logger)
             self._saved = None
-        elif event in (Event.BATCH_END, Event.EPOCH_END) and state.schedulers:
-            if (steps := state.schedulers[0].last_epoch) != self._steps:
+        elif event in (Event.BATCH_END, Event.EPOCH_END):
+            steps = state.schedulers[0].last_epoch if state.schedulers else 0
+            if steps != self._steps:
                 self._steps, self._stepped_at = steps, state.previous_timestamp.state_dict()
 
     def save(self, state: Any, seed: int, wanted: bool) -> dict[str, Any] | None:

@@ -29,7 +29,7 @@ class _Run:
         config = plan.open_config()
         self.group = group
         self.seed = plan.seed if saved is None else saved["seed"]
-        #: Every key that a result has had or was declared. Tune ends a sweep at one that is missing.
+        #: Every key that was declared or reported. Tune ends a sweep at one that is missing.
         self.keys = dict.fromkeys([*_log_keys(config), *(saved["metric_keys"] if saved else ())])
         self.diverged = bool(saved and saved["diverged"])
         self.keeper, self.gate = Keeper(config, saved), Gate(plan.composer.report_interval)

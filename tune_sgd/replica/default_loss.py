@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -55,17 +56,20 @@ def forward(model: nn.Module, criterion: Any, given: bool, batch: Any) -> tuple[
 
 
 def weighs_targets(criterion: Any, batch: Any) -> bool:
-    """Whether `criterion` is a mean over class weights or counted tokens, not over samples."""
-    if type(criterion) not in CLASS_LOSSES:
-        return False
-    target = target_of(batch)
-    if not _is_integer(target):
-        return False
-    return criterion.weight is not None or criterion.ignore_index != _IGNORED or target.ndim > 1
+    """Whether `criterion` is a mean over class weights or counted targets, not over samples."""
+    return type(criterion) in CLASS_LOSSES and _is_integer(target_of(batch))
 
 
-def target_weight(criterion: Any, batch: Any) -> torch.Tensor:
+def is_uneven_by_design(criterion: Any, batch: Any) -> bool:
+    """For a criterion that weighs targets: whether more than a stray -100 makes them uneven."""
+    chosen = criterion.weight is not None or criterion.ignore_index != _IGNORED
+    return bool(chosen or target_of(batch).ndim > 1)
+
+
+def target_weight(criterion: Any, batch: Any) -> torch.Tensor | int:
     target = target_of(batch)
+    if criterion.weight is None and target.is_cpu:
+        return int(np.count_nonzero(target.numpy() != criterion.ignore_index))
     counted = target != criterion.ignore_index
     if criterion.weight is None:
         return counted.sum()  # type: ignore[no-any-return]
@@ -76,6 +80,9 @@ def count_correct(prediction: Prediction, criterion: Any) -> tuple[Any, Any] | N
     """The right answers and all answers, or None if the targets are not classes."""
     scores, target = prediction
     if not _is_integer(target) or not isinstance(scores, torch.Tensor) or scores.ndim < 2:
+        return None
+    # Only torch's own losses say which of several dimensions holds the classes.
+    if scores.ndim > 2 and not isinstance(criterion, CLASS_LOSSES):
         return None
     if scores.shape[1] < 2 or scores.shape[:1] + scores.shape[2:] != target.shape:
         return None

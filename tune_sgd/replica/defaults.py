@@ -30,14 +30,20 @@ class Defaults:
         self.stepped = False
         self._own_weight = overrides(operator, "loss_weight")
         self._own_loss = overrides(operator, "compute_loss")
-        self._reads_targets = not overrides(operator, "compute_loss", "train_batch", "train_epoch")
         #: The answers behind the last accuracy, which are tokens if the targets are sequences.
         self._answers: Any = None
         self._predictions: list[default_loss.Prediction] | None = None
 
     def weighs_samples(self, batch: Any) -> bool:
-        """Whether the loss weight is the count of samples, which ranks know of each other."""
+        """Whether the loss weight is the count of samples."""
         return not self._own_weight and not self._weighs_targets(batch)
+
+    def shares_weights(self, batch: Any) -> bool:
+        """Whether the ranks tell each other their weights, which costs a round trip a step."""
+        if not self._weighs_targets(batch):
+            return self._own_weight
+        uneven = default_loss.is_uneven_by_design(self._operator.criterion, batch)
+        return self._own_weight or uneven or self._run.group.backend == "shm"
 
     def loss_weight(self, batch: Any) -> float | torch.Tensor:
         if self._weighs_targets(batch):
@@ -123,7 +129,7 @@ class Defaults:
         return prefixed(merge_totals(run.group.gather(tally.totals())), prefix)
 
     def _weighs_targets(self, batch: Any) -> bool:
-        return self._reads_targets and default_loss.weighs_targets(self._operator.criterion, batch)
+        return not self._own_loss and default_loss.weighs_targets(self._operator.criterion, batch)
 
     def _size_of(self, batch: Any) -> int:
         step = self._run.step
@@ -134,10 +140,16 @@ class Defaults:
         most = self._run.settings.micro_batch_size
         if most is None or (size := self._size_of(batch)) <= most:
             return [(batch, 1.0)]
-        parts = [
-            slice_batch(batch, part, size) for part in even_parts(size, math.ceil(size / most))
+        count = math.ceil(size / most)
+        if self._run.buffers.has_batch_norm:
+            count = min(count, size // 2)
+        ranges = even_parts(size, count)
+        parts = [slice_batch(batch, each, size) for each in ranges]
+        by_samples = self.weighs_samples(batch)
+        weights = [
+            len(each) if by_samples else self.weight_of(part)
+            for each, part in zip(ranges, parts, strict=True)
         ]
-        weights = [self.weight_of(part) for part in parts]
         total = sum(weights) or 1.0
         return [(part, weight / total) for part, weight in zip(parts, weights, strict=True)]
 

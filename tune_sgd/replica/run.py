@@ -71,6 +71,7 @@ class Run:
         self.operator.criterion = parts.criterion if given else self.defaults.fallback_criterion
         seed_all(derive_seed("setup", plan.seed), group.device)
         self.operator.setup(config)
+        self._built_in_eval = [model for model in parts.models if not model.training]
         if overrides(self.operator, "train_batch", "train_epoch"):
             self.sync.watch_user_steps(type(self.operator).__name__)
 
@@ -164,7 +165,11 @@ class Run:
         training: bool,
     ) -> dict[str, Any]:
         for model in self.parts.models:
-            model.train(training)
+            # One that is frozen and was put in eval mode, such as a teacher, is meant to stay so.
+            frozen = model in self._built_in_eval and not any(
+                p.requires_grad for p in model.parameters()
+            )
+            model.train(training and not frozen)
         # For what a loop draws before its first batch.
         seed = derive_seed("loop", self.seed, self.position.global_step, self.group.rank)
         seed_all(seed, self.group.device)

@@ -222,7 +222,9 @@ class Schedule:
     def _note_changes(self) -> None:
         now, changes = self._options(), {}
         for place, options in now.items():
-            known = self._known.get(place) or self._built.setdefault(place, options)
+            # All of a new group counts as set, so that a replay undoes the steps before it came.
+            self._built.setdefault(place, options)
+            known = self._known.get(place, {})
             for name, value in options.items():
                 if name not in known or _differs(value, known[name]):
                     changes[(*place, name)] = value

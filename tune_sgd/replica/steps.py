@@ -35,7 +35,7 @@ class _Steps:
         self._run = run
         self._feed = feed
         self.length = length
-        #: The global batches done, and the samples of this rank that counted.
+        #: The batches handed out and done, and the samples of this rank that counted.
         self.batches = 0
         self.samples = 0
 
@@ -59,7 +59,9 @@ class _Steps:
         batch = piece.batch if on_cpu else to_device(piece.batch, run.group.device)
         run.step = Step(batch, piece.size, piece.samples, piece.samples, index)
         if piece.samples and not run.defaults.weighs_samples(batch):
-            run.step = run.step._replace(weight=run.defaults.weight_of(batch))
+            # Where the copy on the CPU will do, reading the weight waits for no device.
+            weighed = batch if run.defaults.shares_weights(batch) else piece.batch
+            run.step = run.step._replace(weight=run.defaults.weight_of(weighed))
         return run.step
 
 
@@ -125,7 +127,7 @@ class TrainingSteps(_Steps):
             piece = feed.filler()
         step = self._present(piece, run.position.batch)
         share, ends_epoch = piece.samples / piece.total, piece.last
-        if feed.per_rank or not run.defaults.weighs_samples(step.batch):
+        if feed.per_rank or run.defaults.shares_weights(step.batch):
             weights, counts, ends = zip(
                 *run.group.gather((step.weight, piece.samples, piece.last)), strict=True
             )
@@ -133,6 +135,11 @@ class TrainingSteps(_Steps):
                 return None
             share = step.weight / sum(weights) if any(weights) else piece.samples / sum(counts)
             ends_epoch = all(ends)
+        elif step.weight != piece.samples and run.group.size > 1:
+            raise SettingsError(
+                "Some targets are -100, which the loss ignores, so the ranks' samples count "
+                "unevenly. Override loss_weight(batch) to return (target != -100).sum()."
+            )
         self._open = piece, ends_epoch, [] if piece.samples else run.buffers.copy()
         run.sync.begin_step(share)
         return step
@@ -142,8 +149,9 @@ class ValidationSteps(_Steps):
     """This rank's part of the first `num_steps` batches, or of all."""
 
     def __init__(self, run: Run, feed: Feed, num_steps: int | None) -> None:
-        count = feed.count(0, Cursor())
-        super().__init__(run, feed, count and min(count, num_steps or count))
+        super().__init__(run, feed, feed.count_shares(num_steps))
+        #: The global batches read, of which this rank may have had no share.
+        self.seen = 0
         self._pieces = itertools.islice(feed.read(0, Cursor()), num_steps)
 
     def __next__(self) -> Any:
@@ -154,11 +162,12 @@ class ValidationSteps(_Steps):
             self._feed.check_alike(piece, run.group)
             if piece is None:
                 raise StopIteration
-            self.batches += 1
+            self.seen += 1
             if piece.samples:
                 break
+        self.batches += 1
         self.samples += piece.samples
-        step = self._present(piece, self.batches - 1)
+        step = self._present(piece, self.seen - 1)
         seed = derive_seed("validate", run.seed, step.index, run.group.rank)
         seed_all(seed, run.group.device)
         return step.batch

@@ -41,6 +41,8 @@ class Tally:
     ) -> None:
         """`weights` names the metrics that are a mean over something other than the samples."""
         for key, value in metrics.items():
+            if value is None:
+                continue
             weight = weights.get(key, samples)
             self._pending.append((key, self._keep(value), self._keep(weight), batch))
             if len(self._pending) == _MOST_PENDING:

@@ -56,7 +56,8 @@ class Layer:
             )
         values = {name: check_setting(name, value, checks) for name, value in keywords.items()}
         _fold_alias(values, "num_replicas", "num_workers", values.get("num_replicas"))
-        _fold_alias(values, "use_fp16", "precision", "fp16" if values.get("use_fp16") else None)
+        if values.get("use_fp16"):
+            _fold_alias(values, "use_fp16", "precision", "fp16")
         _fold_alias(values, "trainer_init_config", "config", values.get("trainer_init_config"))
         inner_batch_size = (values.get("config") or {}).get("batch_size")
         if (
@@ -172,7 +173,11 @@ def resolve(
 
 def _merge(layers: tuple[Layer, ...]) -> dict[str, Any]:
     # A later None resets a setting, so that "no clipping" can be one choice of a search.
-    values = {name: value for layer in layers for name, value in layer.values.items()}
+    values: dict[str, Any] = {}
+    for layer in layers:
+        if layer.values.get("use_fp16") is False and values.get("precision") == "fp16":
+            del values["precision"]
+        values.update(layer.values)
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -197,9 +202,6 @@ def _fold_alias(values: dict[str, Any], alias: str, name: str, meant: Any) -> No
                 f"{alias}={given!r} contradicts {name}={values[name]!r}. Give only {name}."
             )
         values[name] = meant
-    elif given is False:
-        # Lets a trial's use_fp16=False undo a bound use_fp16=True.
-        values.setdefault(name, None)
 
 
 def _refuse_conflict(outer: Mapping[str, Any], inner: Mapping[str, Any], where: str) -> None:

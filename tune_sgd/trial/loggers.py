@@ -84,9 +84,9 @@ class TensorBoardLogger(TBXLoggerCallback):
             trial.evaluated_params = sampled
 
 
-def _local_file(trial: Trial, name: str) -> Path:
+def _local_file(trial: Any, name: str) -> Path:
     """The file in the staging folder. A restored experiment takes it from storage, once."""
-    path = Path(trial.local_path or "", name)
+    path = Path(trial.local_path, name)
     if not path.exists():
         trial.init_local_path()
         filesystem, stored = trial.storage.storage_filesystem, f"{trial.path}/{name}"

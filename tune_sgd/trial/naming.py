@@ -6,8 +6,10 @@ Tune registers a class under its name, so two of one name would overwrite each o
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import types
 import zlib
 from typing import Any
 
@@ -35,8 +37,17 @@ def _outline(value: Any, depth: int) -> Any:
     if isinstance(value, functools.partial):
         return _outline([value.func, *value.args, value.keywords], depth)
     name = getattr(value, "__qualname__", type(value).__qualname__)
-    if depth and name.endswith("<lambda>"):
-        # A named function's body is left out, so that a sweep can be restored after a fix.
-        code = value.__code__
-        return name, code.co_names, _outline(code.co_consts, 1)
-    return name
+    if not depth or not isinstance(value, types.FunctionType):
+        return name
+    # A named function's body is left out, so that a sweep can be restored after a fix.
+    code = value.__code__
+    body = (code.co_names, code.co_consts) if name.endswith("<lambda>") else ()
+    return name, _outline([*body, value.__defaults__], 2), _outline(_captured(value), depth)
+
+
+def _captured(function: types.FunctionType) -> list[Any]:
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            values.append(cell.cell_contents)
+    return values

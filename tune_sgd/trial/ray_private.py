@@ -137,7 +137,7 @@ def _workaround(owner: str, method: str, fault: str) -> Callable[[_Around], _Aro
     "_restore_from_remote",
     "result.json loses rows when a trial starts again",
 )
-def keep_rows(logger: Any, file_name: str, trial: Trial) -> Iterator[bool]:
+def keep_rows(logger: Any, file_name: str, trial: Any) -> Iterator[bool]:
     # Tune would copy the stored file, which lags by up to a sync period, over the local one.
     yield Path(trial.local_path, file_name).exists() and is_ours(trial)
 
@@ -147,7 +147,7 @@ def keep_rows(logger: Any, file_name: str, trial: Trial) -> Iterator[bool]:
     "log_trial_start",
     "TensorBoard loses rows when a trial starts twice in a second",
 )
-def keep_events(logger: Any, trial: Trial) -> Iterator[None]:
+def keep_events(logger: Any, trial: Any) -> Iterator[None]:
     writer = logger._summary_writer_cls
     if is_ours(trial):
         logger._summary_writer_cls = functools.partial(writer, filename_suffix=event_file_suffix())
@@ -156,7 +156,7 @@ def keep_events(logger: Any, trial: Trial) -> Iterator[None]:
 
 
 @_workaround(_TRIAL, "should_checkpoint", "tune.run keeps no final checkpoint unless asked to")
-def keep_final_model(trial: Trial) -> Iterator[None]:
+def keep_final_model(trial: Any) -> Iterator[None]:
     config = trial.run_metadata.checkpoint_manager.checkpoint_config
     # The trials of an experiment may share this object, but they share their trainable too.
     if config.checkpoint_at_end is None and trial.last_result.get("done") and is_ours(trial):
@@ -165,7 +165,7 @@ def keep_final_model(trial: Trial) -> Iterator[None]:
 
 
 @_workaround(_TRIAL, "set_config", "Tuner.restore undoes mutations if the config holds functions")
-def keep_mutations(trial: Trial, config: dict[str, Any]) -> Iterator[None]:
+def keep_mutations(trial: Any, config: dict[str, Any]) -> Iterator[None]:
     # A restore rebuilds each config from the trial's first, in which functions are placeholders.
     if config is not trial.config and is_ours(trial):
         first = trial._Trial__unresolved_config
@@ -176,12 +176,21 @@ def keep_mutations(trial: Trial, config: dict[str, Any]) -> Iterator[None]:
     yield None
 
 
+@_workaround(_PBT, "on_trial_add", "Tuner.restore draws new values for what only PBT samples")
+def keep_first_samples(pbt: Any, controller: Any, trial: Any) -> Iterator[None]:
+    before = set(trial.config)
+    yield None
+    if is_ours(trial):
+        sampled = {key: value for key, value in trial.config.items() if key not in before}
+        trial._Trial__unresolved_config = trial._Trial__unresolved_config | sampled
+
+
 @_workaround(
     _CONTROLLER,
     "_schedule_trial_pause",
     "a trial that is paused during a save ends at its next checkpoint",
 )
-def forget_stop(controller: Any, trial: Trial, should_checkpoint: bool = True) -> Iterator[None]:
+def forget_stop(controller: Any, trial: Any, should_checkpoint: bool = True) -> Iterator[None]:
     yield None
     if (
         not should_checkpoint
@@ -196,7 +205,7 @@ def forget_stop(controller: Any, trial: Trial, should_checkpoint: bool = True) -
     "_exploit",
     "a clone takes its donor's turn for ever if one trial fits at a time",
 )
-def let_donor_run(pbt: Any, controller: Any, trial: Trial, donor: Trial) -> Iterator[None]:
+def let_donor_run(pbt: Any, controller: Any, trial: Any, donor: Trial) -> Iterator[None]:
     # The trial that is furthest behind runs next, and a clone is level with its donor. If it wins
     # the tie and then scores worse, it is cloned from the same checkpoint again.
     yield None
@@ -206,7 +215,7 @@ def let_donor_run(pbt: Any, controller: Any, trial: Trial, donor: Trial) -> Iter
 
 @_workaround(_PBT, "_log_config_on_step", "a replay mutates at the wrong iteration")
 def log_exploit(
-    pbt: Any, _: Any, donor_state: Any, trial: Trial, donor: Trial, config: Any
+    pbt: Any, _: Any, donor_state: Any, trial: Any, donor: Trial, config: Any
 ) -> Iterator[None]:
     # Tune logs the donor's last processed result, which need not be the one that is cloned.
     metadata = donor.run_metadata
@@ -218,7 +227,7 @@ def log_exploit(
 
 
 @_workaround(_CONTROLLER, "_maybe_cache_trial_actor", "an exploit starts its replicas anew")
-def cache_actor(controller: Any, trial: Trial) -> Iterator[None]:
+def cache_actor(controller: Any, trial: Any) -> Iterator[None]:
     # Tune caches an actor only for a trial that is already queued, which a paused one is not.
     with ExitStack() as undo:
         if _keeps_warm(controller) and is_ours(trial):

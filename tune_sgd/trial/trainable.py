@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 import warnings
@@ -74,11 +75,20 @@ class PoolTrainable(Trainable):
             return resources.doomed_request()
         return resources.request(pool, trial)
 
-    def setup(self, config: dict[str, Any]) -> None:
-        """Checks the settings and launches the replicas. Tune calls it."""
+    def setup(self, config: dict[str, Any], **parameters: Any) -> None:
+        """Checks the settings and launches the replicas. Tune calls it, also for each reuse.
+
+        Args:
+            config: The trial's.
+            **parameters: From `tune.with_parameters`. They join the hyperparameters.
+        """
+        for name in parameters.keys() & self._checks.keys():
+            raise SettingsError(
+                f"The setting {name} came by with_parameters. Bind it with as_trainable."
+            )
         # Nothing here waits for a replica: after an error in setup, Tune would skip `cleanup`,
         # and after one in `reset_config` it would not retry the trial.
-        layer = Layer.from_trial_config(config, self._checks).sealed(SharedParcel)
+        layer = Layer.from_trial_config(parameters | config, self._checks).sealed(SharedParcel)
         seed = zlib.crc32(self.trial_id.encode()) >> 1
         settings = resolve(self._bound, layer, default_seed=seed, required=self._required)
         pool, slots = settings.pool, None
@@ -105,7 +115,7 @@ class PoolTrainable(Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Starts another trial on the same replicas. Tune calls it under `reuse_actors=True`."""
-        PoolTrainable.setup(self, new_config)
+        self.setup(copy.deepcopy(new_config))
         return True
 
     def step(self) -> dict[str, Any]:

@@ -43,6 +43,8 @@ class DataCache:
             place = None if plan.data.shard_data else seat
             key = (plan.code["data_creator"].digest, plan.data.data_seed, place, names, declared)
             withheld = config.keys() - set(names)
+            # A name that is new must get its chance to be refused.
+            key = key, withheld
             config = GuardedConfig(config, withheld, functools.partial(_undeclared, names))
         if self._data is None or key != self._key:
             self._data = None  # Freed first, so that two data sets never share the memory.

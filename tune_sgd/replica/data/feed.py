@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import zlib
 from collections.abc import Iterator
 
@@ -41,6 +42,13 @@ class Feed:
     def count(self, epoch: int, cursor: Cursor) -> int | None:
         """The global batches left in the epoch, if this rank can tell."""
         return None if self.per_rank else self._reader.count(self._seed, epoch, cursor)
+
+    def count_shares(self, most: int | None) -> int | None:
+        """Of an epoch's first `most` batches, those in which this rank has a share."""
+        if not isinstance(self._reader, IndexedReader):
+            return None
+        requests = itertools.islice(self._reader.plan(self._seed, 0, Cursor()), most)
+        return sum(bool(request.piece.samples) for request in requests)
 
     def check_alike(self, piece: Piece | None, group: Group) -> None:
         """Collective for a stream: raises unless every rank cut `piece` from the same batch."""

@@ -27,7 +27,7 @@ class _Fetcher(Dataset[Piece]):
     """Loads a whole piece for each request, seeded, in whichever process it runs."""
 
     def __init__(self, source: Source) -> None:
-        self._dataset = source.dataset
+        self.users_dataset = source.dataset
         self._collate = source.collate
         self._tensors = (
             _plain_tensors(source.dataset) if source.collate is default_collate else None
@@ -42,9 +42,9 @@ class _Fetcher(Dataset[Piece]):
             index = torch.from_numpy(rows[np.asarray(request.keys)])
             return [tensor.index_select(0, index.to(tensor.device)) for tensor in tensors]
         seed_all(derive_seed("load", *request.seed_parts))
-        if getattr(self._dataset, "__getitems__", None):
-            return self._collate(self._dataset.__getitems__(list(request.keys)))
-        return self._collate([self._dataset[key] for key in request.keys])
+        if getattr(self.users_dataset, "__getitems__", None):
+            return self._collate(self.users_dataset.__getitems__(list(request.keys)))
+        return self._collate([self.users_dataset[key] for key in request.keys])
 
 
 class _Requests:
@@ -67,7 +67,7 @@ class IndexedReader:
         self._epoch: tuple[tuple[int, int], Sequence[Any], list[int] | None] | None = None
 
     def read(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[Piece]:
-        requests = self._plan(seed, epoch, cursor)
+        requests = self.plan(seed, epoch, cursor)
         if not self._source.needs_loader:
             return map(self._fetcher.__getitem__, requests)
         if self._loader is None:
@@ -81,7 +81,7 @@ class IndexedReader:
     def count(self, seed: int, epoch: int, cursor: Cursor) -> int:
         return len(self._bounds(seed, epoch, cursor)[1]) - 1
 
-    def _plan(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[_Request]:
+    def plan(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[_Request]:
         keys, bounds = self._bounds(seed, epoch, cursor)
         for start, stop in itertools.pairwise(bounds):
             part, samples = self._cutter.cut(stop - start, start)

@@ -17,6 +17,7 @@ from torch.utils.data import (
     IterableDataset,
     default_collate,
     default_convert,
+    get_worker_info,
 )
 
 from tune_sgd.errors import SettingsError
@@ -195,5 +196,8 @@ def _start_worker(users_function: Callable[[int], None] | None, worker_id: int) 
         # A fork holds copies of the replica's sockets. If it outlived a killed replica, the
         # other ranks would not see them close.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    worker: Any = get_worker_info()
+    # The user's code expects its own dataset here, not the one that wraps it.
+    object.__setattr__(worker, "dataset", worker.dataset.users_dataset)
     if users_function is not None:
         users_function(worker_id)

@@ -29,6 +29,7 @@ class _Lanes(IterableDataset[Any]):
         self._seed = seed
         self._epoch = epoch
         self._cursor = cursor
+        self.users_dataset = source.dataset
         self._stream_seed = derive_seed("stream", seed, epoch, rank if cutter.ranks == 1 else 0)
 
     def __iter__(self) -> Iterator[tuple[int, int, Piece] | None]:
@@ -55,8 +56,7 @@ class _Lanes(IterableDataset[Any]):
         worker = get_worker_info()
         if worker is None:
             return 0
-        # The user's code expects its own dataset here, and a seed that is alike on all ranks.
-        object.__setattr__(worker, "dataset", self._source.dataset)
+        # A stream may shuffle by this seed, so it must be alike on all ranks.
         object.__setattr__(worker, "seed", self._stream_seed + worker.id)
         if (users_function := self._source.process_options.get("worker_init_fn")) is not None:
             users_function(worker.id)
