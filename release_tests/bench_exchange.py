@@ -108,17 +108,17 @@ def optimizer_mib(num_workers):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--data", help="a folder with Fashion-MNIST")
     args = parser.parse_args()
     folder = fashion_mnist.locate(args.data)
     fashion = "Fashion-MNIST, MLP 784-256-10"
     work = {
         fashion: (lambda: models.mlp(784, 256, 10), lambda: fashion_mnist.load(folder, "train")),
-        "MLP, 19 k parameters": (lambda: models.mlp(64, 256, 10), noise((64,), 400)),
-        "small CNN, 207 k": (models.small_cnn, noise((1, 28, 28), 60)),
-        "MLP, 1.9 M": (lambda: models.mlp(784, 1024, 1024, 10), noise((784,), 60)),
-        "small ResNet, 78 k": (models.small_resnet, noise((1, 28, 28), 20)),
+        "MLP, 19 k parameters": (lambda: models.mlp(64, 256, 10), noise((64,), 300)),
+        "small CNN, 207 k": (models.small_cnn, noise((1, 28, 28), 40)),
+        "MLP, 1.9 M": (lambda: models.mlp(784, 1024, 1024, 10), noise((784,), 30)),
+        "small ResNet, 78 k": (models.small_resnet, noise((1, 28, 28), 10)),
     }
     common.start_ray(num_cpus=12)
     names = [*BY_HAND, *OURS]

@@ -2,6 +2,7 @@ import re
 import runpy
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -22,6 +23,11 @@ def test_the_demo(no_ray, tmp_path):
     assert min(epochs) < max(epochs) == 30, "ASHA stopped nothing"
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 95
     assert "tensorboard --logdir" in output
+
+
+def test_the_readme_shows_the_demo():
+    code = (ROOT / "examples" / "digits_asha.py").read_text().split("\n\n", 1)[1]
+    assert textwrap.indent(code, "   ") in (ROOT / "README.rst").read_text()
 
 
 def test_the_gan_learns_the_ring(big_ray):

@@ -33,6 +33,7 @@ class Whereabouts(TrainingOperator):
         ({}, [{"CPU": 1}, {"CPU": 1}]),
         ({"num_replicas": 2.0, "coordinator_cpus": 0}, [{"CPU": 1}] * 2),
         ({"resources_per_worker": {"CPU": 4, "GPU": 0.5}}, [{"CPU": 1}, {"CPU": 4, "GPU": 0.5}]),
+        ({"num_workers": 0, "coordinator_cpus": 3}, [{"CPU": 3}]),
         ({"num_workers": 0, "use_gpu": True}, [{"CPU": 1, "GPU": 1}]),
     ],
 )
@@ -58,6 +59,17 @@ def test_bound_trainables_have_stable_and_distinct_names():
     assert name(model_creator=wide(1)) == name(model_creator=wide(1)) != name(model_creator=wide(2))
     assert name(config={"a": 1}) == name(config={"a": 1}, num_workers=3)
     assert len({name(), name(config={"a": 1}), name(model_creator=toys.classifier)}) == 3
+
+
+def test_a_trainable_built_by_hand(big_ray, tmp_path):
+    trainable = PyTorchTrainable(REGRESSION | PLAIN | {"lr": 0.1})
+    trainable.train()
+    saved = trainable.save(str(tmp_path))
+    assert trainable.reset(REGRESSION | PLAIN | {"lr": 0.01})
+    trainable.restore(saved)
+    result = trainable.train()
+    trainable.stop()
+    assert (result["training_iteration"], result["epoch"], result["lr"]) == (2, 2, 0.01)
 
 
 def test_a_sweep_with_everything_in_its_config(big_ray, tmp_path):

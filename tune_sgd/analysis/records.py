@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import warnings
@@ -123,6 +124,11 @@ def _lines(folder: Folder, trial: TrialFolder) -> Iterator[dict[str, Any]]:
 
 def _parse(folder: Folder, trial: TrialFolder, name: str) -> Iterator[dict[str, Any]]:
     lines = folder.read(trial.name, name).decode("utf-8-sig", errors="replace").split("\n")
+    # As one document, if it is whole, the rows share their keys and parse much faster.
+    with contextlib.suppress(ValueError):
+        whole = json.loads(f"[{','.join(filter(str.strip, lines))}]")
+        yield from (record for record in whole if isinstance(record, dict))
+        return
     for number, line in enumerate(lines):
         if not line or line.isspace():
             continue

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import importlib
 import os
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
 
 #: Calls in this group are answered while the replica is busy.
 PROBE = "probe"
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 class ReplicaActor:
@@ -61,7 +59,6 @@ class ReplicaActor:
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(threads)
-        _keep_freed_memory()
         if hook is not None:
             hook.open()()
         # Imports allocate much and free little, so collecting during them is wasted, and so is
@@ -91,12 +88,3 @@ class ReplicaActor:
 
     def progress(self) -> tuple[int, int | None] | None:
         return None if self._process is None else self._process.progress()
-
-
-def _keep_freed_memory() -> None:
-    """By default glibc returns a step's tensors to the kernel, and faults them in for the next."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
-    if mallopt is not None and not any(name.startswith("MALLOC_") for name in os.environ):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-        mallopt(_M_TOP_PAD, 64 << 20)

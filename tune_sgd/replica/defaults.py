@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -34,16 +34,18 @@ class Defaults:
         self._answers: Any = None
         self._predictions: list[default_loss.Prediction] | None = None
 
-    def weighs_samples(self, batch: Any) -> bool:
-        """Whether the loss weight is the count of samples."""
-        return not self._own_weight and not self._weighs_targets(batch)
+    def weighing(self, batch: Any) -> Literal["samples", "checked", "shared"]:
+        """How the ranks learn each other's loss weights, for batches like this one.
 
-    def shares_weights(self, batch: Any) -> bool:
-        """Whether the ranks tell each other their weights, which costs a round trip a step."""
+        "samples": they are the counts of samples, which all know. "shared": by a round trip in each
+        step. "checked": they are taken for the counts, and each rank checks its own.
+        """
         if not self._weighs_targets(batch):
-            return self._own_weight
-        uneven = default_loss.is_uneven_by_design(self._operator.criterion, batch)
-        return self._own_weight or uneven or self._run.group.backend == "shm"
+            return "shared" if self._own_weight else "samples"
+        uneven = self._own_weight or default_loss.is_uneven_by_design(
+            self._operator.criterion, batch
+        )
+        return "shared" if uneven or self._run.group.backend == "shm" else "checked"
 
     def loss_weight(self, batch: Any) -> float | torch.Tensor:
         if self._weighs_targets(batch):
@@ -145,7 +147,7 @@ class Defaults:
             count = min(count, size // 2)
         ranges = even_parts(size, count)
         parts = [slice_batch(batch, each, size) for each in ranges]
-        by_samples = self.weighs_samples(batch)
+        by_samples = self.weighing(batch) == "samples"
         weights = [
             len(each) if by_samples else self.weight_of(part)
             for each, part in zip(ranges, parts, strict=True)

@@ -38,6 +38,7 @@ class _Steps:
         #: The batches handed out and done, and the samples of this rank that counted.
         self.batches = 0
         self.samples = 0
+        self._weighing: str | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -57,11 +58,13 @@ class _Steps:
         run = self._run
         on_cpu = run.group.device.type == "cpu"
         batch = piece.batch if on_cpu else to_device(piece.batch, run.group.device)
+        if self._weighing is None:
+            self._weighing = run.defaults.weighing(batch)
         run.step = Step(batch, piece.size, piece.samples, piece.samples, index)
-        if piece.samples and not run.defaults.weighs_samples(batch):
+        if piece.samples and self._weighing != "samples":
             # Where the copy on the CPU will do, reading the weight waits for no device.
-            weighed = batch if run.defaults.shares_weights(batch) else piece.batch
-            run.step = run.step._replace(weight=run.defaults.weight_of(weighed))
+            weight = run.defaults.weight_of(batch if self._weighing == "shared" else piece.batch)
+            run.step = Step(batch, piece.size, piece.samples, weight, index)
         return run.step
 
 
@@ -127,7 +130,7 @@ class TrainingSteps(_Steps):
             piece = feed.filler()
         step = self._present(piece, run.position.batch)
         share, ends_epoch = piece.samples / piece.total, piece.last
-        if feed.per_rank or run.defaults.shares_weights(step.batch):
+        if feed.per_rank or self._weighing == "shared":
             weights, counts, ends = zip(
                 *run.group.gather((step.weight, piece.samples, piece.last)), strict=True
             )

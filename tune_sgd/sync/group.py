@@ -20,7 +20,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 class Group:
     """One rank's view of the replicas. Every rank must make the same calls in the same order.
 
-    In a weighted sum each rank passes its `share`, and the shares add up to 1.
+    In a weighted sum each rank passes its `share`, the factor that its values count with.
     """
 
     #: Pickles up to this size take one round trip instead of two.
@@ -105,7 +105,9 @@ def weigh(values: torch.Tensor, share: float, out: torch.Tensor) -> torch.Tensor
     # Not values * 0: the gradient of a rank with no share may be NaN.
     if not share:
         return out.zero_()
-    return values.mul_(share) if out is values else torch.mul(values, share, out=out)
+    if out is not values:
+        return torch.mul(values, share, out=out)
+    return values if share == 1 else values.mul_(share)
 
 
 def pack(shard: Sequence[torch.Tensor], buffer: torch.Tensor) -> torch.Tensor:

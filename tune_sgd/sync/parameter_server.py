@@ -58,6 +58,11 @@ class ParameterServer(Sync):
         super().load_optimizer_states(states)
         self._lay_out()
 
+    def backward(self, loss: torch.Tensor, last: bool = True) -> None:
+        # Weighing the loss spares a pass over the gradients. Under fp16 it would move the point
+        # at which they overflow.
+        super().backward(loss if self.scaler.is_enabled() else loss * self.share, last)
+
     def _update(self) -> None:
         self._follow_parameters()
         with self.timeline.span("exchange"):
@@ -158,8 +163,9 @@ class ParameterServer(Sync):
             )
             # This rank's own gradient is not the average, so nothing may read it after the step.
             parameter.grad = None
+        share = self.share if self.scaler.is_enabled() else float(self.share > 0)
         for round_, average in zip(self._rounds, self._averages, strict=True):
-            self.group.reduce_scatter(round_.of(flats), self.share, average)
+            self.group.reduce_scatter(round_.of(flats), share, average)
         return used
 
     @contextmanager

@@ -25,8 +25,7 @@ def doomed_request() -> PlacementGroupFactory:
 def full_request(pool: PoolSettings, trial: TrialSettings) -> PlacementGroupFactory:
     head = {"CPU": trial.coordinator_cpus}
     if not pool.num_workers:
-        # The coordinator is the replica.
-        return PlacementGroupFactory([pool.resources])
+        return PlacementGroupFactory([_as_coordinator(pool, trial).resources])
     return PlacementGroupFactory(
         [head, *[pool.resources] * pool.num_workers], strategy=trial.placement_strategy
     )
@@ -42,8 +41,16 @@ def request(pool: PoolSettings, trial: TrialSettings) -> PlacementGroupFactory:
 
 
 def shortfall(pool: PoolSettings, trial: TrialSettings) -> str | None:
-    cpus = trial.coordinator_cpus if pool.num_workers else 0
-    return capacity.shortfall(capacity.cluster_nodes(), pool, cpus, trial.placement_strategy)
+    nodes = capacity.cluster_nodes()
+    if not pool.num_workers:
+        return capacity.shortfall(nodes, _as_coordinator(pool, trial))
+    return capacity.shortfall(nodes, pool, trial.coordinator_cpus, trial.placement_strategy)
+
+
+def _as_coordinator(pool: PoolSettings, trial: TrialSettings) -> PoolSettings:
+    """With num_workers=0 the coordinator is the replica, and one bundle serves as both."""
+    cpus = max(trial.coordinator_cpus, pool.resources.get("CPU", 0))
+    return dataclasses.replace(pool, resources_per_worker={**pool.resources, "CPU": cpus})
 
 
 def fit_to_reservation(
