@@ -19,7 +19,13 @@ from tests import toys
 from tests.conftest import ROOT, wait_until
 from tests.toys import PLAIN, REGRESSION, assert_close
 from tests.trial import sweeps
-from tune_sgd import PopulationBasedTraining, PyTorchTrainable, TrainingOperator, load_model
+from tune_sgd import (
+    PopulationBasedTraining,
+    PyTorchTrainable,
+    TrainingOperator,
+    load_experiment,
+    load_model,
+)
 from tune_sgd.trial.pbt import _confined
 
 GOAL = {"metric": "val_loss", "mode": "min"}
@@ -194,12 +200,18 @@ def test_a_killed_sweep_is_finished_with_its_mutations(no_ray, tmp_path):
             for process in family:
                 _kill(process)
     assert driver.returncode == -signal.SIGKILL
+    killed = load_experiment(tmp_path / "sweep").history
+    clone = killed.loc[killed["config/lr"] != 0.05]
+    assert clone["training_iteration"].tolist() == [1, 2, 3, 4, 5]
 
     subprocess.run([*script, "restore"], cwd=ROOT, check=True)
     trials = [
         [json.loads(line) for line in t.splitlines()] for t in _stored(tmp_path, "*/result.json")
     ]
     assert [rows[-1]["training_iteration"] for rows in trials] == [6, 6]
+    history = load_experiment(tmp_path / "sweep").history
+    assert history.groupby("trial_id")["training_iteration"].last().tolist() == [6, 6]
+    assert not history.duplicated(["trial_id", "training_iteration", "pid"]).any()
     (clone,) = [rows for rows in trials if rows[0]["lr"] == 1e-5]
     assert {row["lr"] for row in clone if row["training_iteration"] > 4} == {0.0123}
 

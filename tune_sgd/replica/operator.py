@@ -22,9 +22,9 @@ class TrainingOperator:
     the bare modules from `model_creator`, and `backward()` averages their gradients over the ranks.
     """
 
-    #: How a metric from a batch hook is reduced, if not by its mean: "sum", "min", "max" or "last".
+    #: How a metric from a batch hook is reduced, if not by its mean. "sum", "min", "max" or "last".
     reductions: ClassVar[Mapping[str, str]] = {}
-    #: What a diverged trial reports for the operator's own metrics, such as `{"f1": 0.0}`.
+    #: What a diverged trial reports for the operator's own metrics, by name.
     worst: ClassVar[Mapping[str, float]] = {}
 
     #: The hyperparameters.
