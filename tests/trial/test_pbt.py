@@ -134,11 +134,16 @@ def test_replicas_stay_warm_through_every_exploit(big_ray, tmp_path, synch, cpus
     )
     trainable = sweeps.trainable(training_operator_cls=Witness, coordinator_cpus=cpus - 1)
     config = {"lr": tune.grid_search([1e-4, 1e-3, 1e-2])}
+
+    def enough(trial_id, result):
+        # Not a count of iterations, which one trial could finish before the others have started.
+        return pbt._num_perturbations >= 10
+
     analysis = sweeps.run(
-        trainable, tmp_path, 25, config=config, scheduler=pbt, reuse_actors=False, **GOAL
+        trainable, tmp_path, config=config, scheduler=pbt, stop=enough, reuse_actors=False, **GOAL
     )
     assert sweeps.errors(analysis) == [None] * 3
-    assert len(exploits(tmp_path)) >= 3
+    assert len(exploits(tmp_path)) >= 10
     rows = rows_of(analysis)
     assert len({row["train_pid_0"] for row in rows}) <= 9 // cpus
     assert all(0.8 <= row["momentum"] <= 0.9 for row in rows)
