@@ -3,13 +3,35 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
+import io
 import pickle
+import sys
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import Any, ClassVar
 
 import cloudpickle
 
 from tune_sgd.errors import SettingsError
+
+
+class ModulesByName:
+    """Lets a cloudpickle `Pickler` take torch's modules that have classes of their own.
+
+    Without it, a script's function that merely names `torch.backends.cudnn`, or both
+    `torch.distributed` and `self.config`, cannot be pickled.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        is_odd_module = type(value) is not ModuleType and issubclass(type(value), ModuleType)
+        if is_odd_module and sys.modules.get(name := value.__name__) is value:
+            return importlib.import_module, (name,)
+        return super().reducer_override(value)  # type: ignore[misc]
+
+
+class _Pickler(ModulesByName, cloudpickle.Pickler):
+    pass
 
 
 @dataclass(frozen=True)
@@ -19,10 +41,13 @@ class Parcel:
     digest: str
     #: The bytes, or the pool's stand-in for them while they travel.
     payload: Any
+    _pickler: ClassVar[Any] = _Pickler
 
-    @staticmethod
-    def dumps(value: Any) -> bytes:
-        return bytes(cloudpickle.dumps(value))
+    @classmethod
+    def dumps(cls, value: Any) -> bytes:
+        buffer = io.BytesIO()
+        cls._pickler(buffer).dump(value)
+        return buffer.getvalue()
 
     @classmethod
     def of(cls, value: Any, name: str) -> Parcel:

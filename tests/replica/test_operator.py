@@ -445,3 +445,13 @@ def test_no_accuracy_is_guessed_where_the_classes_could_be_either_dimension(trai
         ),
     )
     assert "val_accuracy" not in run.validate()
+
+
+def test_a_scripts_operator_may_name_any_module_of_torch(trainer):
+    class Naming(TrainingOperator):
+        def setup(self, config):
+            # The pickler takes `config` here for the module torch.distributed.config.
+            self.config["seen"] = torch.distributed.get_rank(), torch.backends.cudnn.benchmark
+
+    seen = trainer(training_operator_cls=Naming).apply_all_operators(lambda op: op.config["seen"])
+    assert seen == [(0, False), (1, False)]

@@ -10,19 +10,20 @@ import numpy as np
 import ray
 import ray.cloudpickle
 
-from tune_sgd.parcel import Parcel
+from tune_sgd.parcel import ModulesByName, Parcel
 
 _INLINE_BYTES = 100_000
 _originals: weakref.WeakValueDictionary[str, SharedParcel] = weakref.WeakValueDictionary()
 
 
+class _Pickler(ModulesByName, ray.cloudpickle.Pickler):
+    """Ray's also knows the object references and actors that a creator may capture."""
+
+
 class SharedParcel(Parcel):
     """A parcel that, if it is large and Ray is running, is pickled as a reference to its bytes."""
 
-    @staticmethod
-    def dumps(value: Any) -> bytes:
-        # Ray's pickler also knows the object references and actors that a creator may capture.
-        return bytes(ray.cloudpickle.dumps(value))
+    _pickler = _Pickler
 
     def open(self) -> Any:
         stored = isinstance(self.payload, ray.ObjectRef)
