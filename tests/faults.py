@@ -1,6 +1,7 @@
 """An operator that has real faults on cue, and leaves proof of each."""
 
 import os
+import resource
 import signal
 import time
 from pathlib import Path
@@ -51,3 +52,8 @@ def with_faults(folder, *faults, **config):
 
 def fired(folder):
     return len(list(Path(folder).glob("fired-*")))
+
+
+def too_small():
+    """A hook after which this process finds no room in shared memory."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))

@@ -59,6 +59,8 @@ REGRESSION = {
 }
 #: The same, with the batches that `plain_training` makes by default.
 PLAIN = {"batch_size": 6, "dataloader_config": IN_ORDER}
+#: With this even a toy goes through DDP's buckets, as a large model does.
+BUCKETS = {"grad_shard_bytes": 16}
 
 
 class Stream(IterableDataset):

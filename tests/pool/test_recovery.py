@@ -13,7 +13,7 @@ from ray import tune
 from tests import toys
 from tests.conftest import ROOT, leftovers, wait_until
 from tests.faults import fired, with_faults
-from tests.toys import PLAIN, REGRESSION, assert_close, plain_training, weights
+from tests.toys import BUCKETS, PLAIN, REGRESSION, assert_close, plain_training, weights
 from tests.trial import sweeps
 from tune_sgd import PyTorchTrainer, ReplicaError, TuneSGDError, load_model
 from tune_sgd.parcel import Parcel
@@ -32,7 +32,7 @@ def pids(trainer):
         ),
         ({"num_workers": 4}, [("train", 7, 1, "kill"), ("train", 7, 3, "kill")]),
         ({"num_workers": 2, "strategy": "ps"}, [("train", 2, 1, "kill"), ("save", 18, 0, "kill")]),
-        ({"num_workers": 4, "backend": "gloo"}, [("train", 9, 2, "kill")]),
+        ({"num_workers": 4, "backend": "gloo", **BUCKETS}, [("train", 9, 2, "kill")]),
     ],
 )
 def test_a_recovered_run_equals_an_unbroken_one(big_ray, trainer, tmp_path, settings, faults):

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from tests import toys
 from tests.conftest import leftovers, wait_until
+from tests.faults import too_small
 from tests.toys import PLAIN, REGRESSION, assert_close, plain_training
 from tune_sgd import PyTorchTrainer, ReplicaError, SettingsError, TrainingOperator, TuneSGDError
 
@@ -58,6 +59,15 @@ def test_two_replicas_from_start_to_end(big_ray, tmp_path):
         assert toys.scores(trainer.train() | trainer.validate()) == first
     with pytest.raises(TuneSGDError, match="shutdown"):
         trainer.train()
+
+
+def test_a_fallback_to_gloo_is_said_once(big_ray, caplog):
+    with PyTorchTrainer(**REGRESSION, num_workers=2, initialization_hook=too_small) as trainer:
+        # After an error the group forms again, and falls back again.
+        with pytest.raises(ReplicaError, match="ZeroDivisionError"):
+            trainer.apply_all_workers(lambda: 1 / 0)
+        assert trainer.train()["backend"] == "gloo"
+    assert caplog.text.count("by gloo, which is slower: /dev/shm cannot hold") == 1
 
 
 class Unpicklable(Exception):

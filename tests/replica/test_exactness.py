@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests import toys
-from tests.toys import PLAIN, assert_close, plain_training, weights
+from tests.toys import BUCKETS, PLAIN, assert_close, plain_training, weights
 from tune_sgd import SettingsError, TrainingOperator
 from tune_sgd.replica.data.pieces import Cutter
 
@@ -64,12 +64,14 @@ def test_an_update_worked_out_by_hand(trainer, num_workers):
     assert run.get_model().weight.item() == pytest.approx(1 + 0.03 * 56 / 3)
 
 
-@pytest.mark.parametrize("operator", [TrainingOperator, OwnStep, OwnLoop])
+@pytest.mark.parametrize(
+    "way", [{}, BUCKETS, {"training_operator_cls": OwnStep}, {"training_operator_cls": OwnLoop}]
+)
 @pytest.mark.parametrize(
     ("num_workers", "backend"), [(0, "auto"), (1, "auto"), (2, "gloo"), (3, "auto"), (4, "gloo")]
 )
-def test_any_worker_count_equals_plain_pytorch(trainer, num_workers, backend, operator):
-    run = trainer(num_workers, backend=backend, training_operator_cls=operator, **PLAIN)
+def test_any_worker_count_equals_plain_pytorch(trainer, num_workers, backend, way):
+    run = trainer(num_workers, backend=backend, **way, **PLAIN)
     results = [run.train(), run.train()]
     assert_close(run, plain_training(epochs=2))
     assert [(r["train_samples"], r["train_batches"], r["epoch"]) for r in results] == [

@@ -1,5 +1,4 @@
 import os
-import resource
 import signal
 import stat
 import time
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests import toys
+from tests.faults import too_small
 from tests.toys import PLAIN, assert_close, plain_training
 from tune_sgd import ReplicaError, SettingsError, TrainingOperator
 from tune_sgd.sync import segment
@@ -137,11 +137,6 @@ def test_ranks_that_are_out_of_step_are_told(trainer):
 
     with pytest.raises(SettingsError, match="out of step"):
         trainer(training_operator_cls=Skipping).train(1)
-
-
-def too_small():
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
 
 
 def another_container():

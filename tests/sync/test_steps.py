@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests import toys
 from tests.replica.test_exactness import OwnStep
-from tests.toys import PLAIN, assert_close, plain_training, points, weights
+from tests.toys import BUCKETS, PLAIN, assert_close, plain_training, points, weights
 from tune_sgd import SettingsError, TrainingOperator, load_model
 
 
@@ -19,12 +19,12 @@ class ScaledStep(TrainingOperator):
         self.scaler.update()
 
 
-@pytest.mark.parametrize("operator", [TrainingOperator, ScaledStep])
+@pytest.mark.parametrize("way", [{}, BUCKETS, {"training_operator_cls": ScaledStep}])
 @pytest.mark.parametrize(
     ("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)]
 )
-def test_half_precision_equals_plain_amp(trainer, precision, dtype, operator):
-    settings = {"precision": precision, "training_operator_cls": operator, "max_grad_norm": 0.5}
+def test_half_precision_equals_plain_amp(trainer, precision, dtype, way):
+    settings = {"precision": precision, "max_grad_norm": 0.5, **way}
     alone, pair = trainer(0, **settings, **PLAIN), trainer(2, **settings, **PLAIN)
     model = toys.initial()
     optimizer, scaler = (
@@ -50,9 +50,9 @@ def test_half_precision_equals_plain_amp(trainer, precision, dtype, operator):
     assert weights(pair).isfinite().all()
 
 
-@pytest.mark.parametrize("operator", [TrainingOperator, OwnStep])
-def test_the_averaged_gradient_is_clipped(trainer, operator):
-    run = trainer(3, max_grad_norm=0.2, training_operator_cls=operator, **PLAIN)
+@pytest.mark.parametrize("way", [{}, BUCKETS, {"training_operator_cls": OwnStep}])
+def test_the_averaged_gradient_is_clipped(trainer, way):
+    run = trainer(3, max_grad_norm=0.2, **way, **PLAIN)
     run.train()
     assert_close(run, plain_training(max_grad_norm=0.2))
 
@@ -90,14 +90,41 @@ def test_micro_batches_accumulate_with_one_exchange_a_step(trainer, own_step):
     )
 
 
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_one_flat_sum_learns_what_buckets_do_bit_for_bit(trainer, backend):
+    class Mixed(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.first = nn.Conv2d(2, 3, (2, 1)).to(memory_format=torch.channels_last)
+            self.second = nn.Linear(3, 1).double()
+
+        def forward(self, inputs):
+            hidden = self.first(inputs.view(-1, 2, 2, 1)).flatten(1)
+            return self.second(hidden.double()).float()
+
+    def fused(model, config):
+        return torch.optim.Adam(model.parameters(), 0.01, fused=True)
+
+    shared = PLAIN | {"model_creator": Mixed, "optimizer_creator": fused, "micro_batch_size": 2}
+    runs = [trainer(backend=backend, **shared, **way) for way in ({}, BUCKETS)]
+    kinds = [run.apply_all_operators(lambda op: type(op._tune_sgd.sync).__name__) for run in runs]
+    assert kinds == [["FlatSync"] * 2, ["DistributedSync"] * 2]
+    alone = trainer(0, **shared)
+    for run in (*runs, alone):
+        run.train()
+    assert_close(runs[0], weights(runs[1]), tolerance=0)
+    assert_close(runs[0], weights(alone))
+
+
 def frozen_start(config):
     model = toys.mlp(config)
     model[0].requires_grad_(False)
     return model
 
 
-def test_frozen_parameters_stay_and_may_thaw(trainer):
-    run = trainer(model_creator=frozen_start, **PLAIN)
+@pytest.mark.parametrize("way", [{}, BUCKETS])
+def test_frozen_parameters_stay_and_may_thaw(trainer, way):
+    run = trainer(model_creator=frozen_start, **way, **PLAIN)
     run.train()
     assert_close(run, plain_training(model_creator=frozen_start))
     run.apply_all_operators(lambda operator: operator.model.requires_grad_(True) and None)
@@ -129,9 +156,10 @@ def test_unused_parameters(trainer, settings):
     assert_close(run, plain_training(**shared))
 
 
-def test_unused_parameters_are_named_unless_they_are_allowed(trainer):
+@pytest.mark.parametrize("way", [{}, BUCKETS])
+def test_unused_parameters_are_named_unless_they_are_allowed(trainer, way):
     with pytest.raises(SettingsError, match=r"idle\.weight.*find_unused_parameters=True"):
-        trainer(model_creator=Routed).train()
+        trainer(model_creator=Routed, **way).train()
 
 
 def test_sparse_gradients(trainer):

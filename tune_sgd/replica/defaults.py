@@ -28,8 +28,8 @@ class Defaults:
         self.fallback_criterion = torch.nn.MSELoss()
         #: Whether a step went through `train_batch`, the only one that honours micro_batch_size.
         self.stepped = False
-        self._own_weight = overrides(operator, "loss_weight")
-        self._own_loss = overrides(operator, "compute_loss")
+        self._own_weight = overrides(type(operator), "loss_weight")
+        self._own_loss = overrides(type(operator), "compute_loss")
         #: The answers behind the last accuracy, which are tokens if the targets are sequences.
         self._answers: Any = None
         self._predictions: list[default_loss.Prediction] | None = None

@@ -148,10 +148,8 @@ class TrainingOperator:
         return self._tune_sgd.position.global_step
 
 
-def overrides(operator: TrainingOperator, *hooks: str) -> bool:
-    return any(
-        getattr(type(operator), hook) is not getattr(TrainingOperator, hook) for hook in hooks
-    )
+def overrides(kind: type[TrainingOperator], *hooks: str) -> bool:
+    return any(getattr(kind, hook) is not getattr(TrainingOperator, hook) for hook in hooks)
 
 
 def _only(items: list[Any], name: str) -> Any:

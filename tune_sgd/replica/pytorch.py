@@ -120,7 +120,7 @@ class PyTorchWorker(Worker):
         """Loads a checkpoint into the run, which stays as it was if that fails."""
         state, run = read_saved(saved), self.run
         # The seed may have shaped more than the weights, and the user's code cannot be undone.
-        if state["seed"] != run.seed or overrides(run.operator, "load_state_dict"):
+        if state["seed"] != run.seed or overrides(type(run.operator), "load_state_dict"):
             assert self._rebuild is not None
             run = self._rebuild(state["seed"])
         _load(run, state)
@@ -146,7 +146,7 @@ def _load(run: Run, state: Mapping[str, Any]) -> None:
             name = type(run.operator).__name__
             raise CheckpointError(f"{name}.load_state_dict raised {error!r}") from error
 
-    has_state = overrides(run.operator, "load_state_dict")
+    has_state = overrides(type(run.operator), "load_state_dict")
     if state["operator"] and not has_state:
         raise CheckpointError(
             f"it holds an operator's state, but {type(run.operator).__name__} has no "

@@ -60,10 +60,12 @@ class Run:
         seed_all(plan.seed, group.device)
         self.parts = parts = build_parts(code, config, group)
         self.buffers = Buffers(parts.models)
-        self.sync = make_sync(parts.models, parts.optimizers, group, plan.step, timeline)
+        operator_class = code.get("training_operator_cls", TrainingOperator)
+        own_steps = overrides(operator_class, "train_batch", "train_epoch")
+        self.sync = make_sync(parts.models, parts.optimizers, group, plan.step, timeline, own_steps)
         self._build_feeds(plan, data, code.get("dataloader_config", {}))
 
-        self.operator: TrainingOperator = code.get("training_operator_cls", TrainingOperator)()
+        self.operator: TrainingOperator = operator_class()
         self.defaults = Defaults(self)
         self.operator._tune_sgd = self
         self.operator.config = config
@@ -72,8 +74,8 @@ class Run:
         seed_all(derive_seed("setup", plan.seed), group.device)
         self.operator.setup(config)
         self._built_in_eval = [model for model in parts.models if not model.training]
-        if overrides(self.operator, "train_batch", "train_epoch"):
-            self.sync.watch_user_steps(type(self.operator).__name__)
+        if own_steps:
+            self.sync.watch_user_steps(operator_class.__name__)
 
         self.schedule = Schedule(parts.optimizers, parts.schedulers, plan.step.scheduler_step_freq)
         if self.schedule.needs_validation and self.validation_feed is None:
@@ -149,7 +151,7 @@ class Run:
         steps = ValidationSteps(self, self.validation_feed, num_steps)
         returned = self._loop(self.operator.validate, steps, info, training=False)
         ranks = self.group.gather((returned, steps.samples, steps.batches))
-        if not any(rank[2] for rank in ranks) and not overrides(self.operator, "validate"):
+        if not any(rank[2] for rank in ranks) and not overrides(type(self.operator), "validate"):
             raise self.validation_feed.empty_error()
         metrics = self._merge(ranks, "val_")
         if not self.diverged:

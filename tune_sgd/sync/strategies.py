@@ -8,13 +8,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tune_sgd.settings import StepSettings
+from tune_sgd.sync import flat
 from tune_sgd.sync.base import Sync
 from tune_sgd.sync.ddp import DistributedSync
 from tune_sgd.sync.group import Group
 from tune_sgd.sync.parameter_server import ParameterServer
 from tune_sgd.timeline import Timeline
-
-_STRATEGIES: dict[str, type[Sync]] = {"ddp": DistributedSync, "ps": ParameterServer}
 
 
 def make_sync(
@@ -23,6 +22,14 @@ def make_sync(
     group: Group,
     settings: StepSettings,
     timeline: Timeline,
+    user_steps: bool = False,
 ) -> Sync:
-    kind = Sync if group.size == 1 else _STRATEGIES[settings.strategy]
+    """`user_steps` says that an operator may call `backward()` itself."""
+    kind: type[Sync] = DistributedSync
+    if group.size == 1:
+        kind = Sync
+    elif settings.strategy == "ps":
+        kind = ParameterServer
+    elif not user_steps and flat.suits(models, settings):
+        kind = flat.FlatSync
     return kind(models, optimizers, group, settings, timeline)

@@ -33,14 +33,20 @@ class _Fetcher(Dataset[Piece]):
             _plain_tensors(source.dataset) if source.collate is default_collate else None
         )
 
+    def own_keys(self, keys: Sequence[Any]) -> Any:
+        """An epoch's keys as requests hold them: for plain tensors, an array of rows."""
+        return keys if self._tensors is None or not keys else self._tensors[1][np.asarray(keys)]
+
     def __getitem__(self, request: _Request) -> Piece:
-        return Piece(self._load(request) if request.keys else None, *request.piece[1:])
+        return Piece(self._load(request) if len(request.keys) else None, *request.piece[1:])
 
     def _load(self, request: _Request) -> Any:
         if self._tensors is not None:
-            tensors, rows = self._tensors
-            index = torch.from_numpy(rows[np.asarray(request.keys)])
-            return [tensor.index_select(0, index.to(tensor.device)) for tensor in tensors]
+            rows = torch.from_numpy(request.keys)
+            return [
+                tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
+                for tensor in self._tensors[0]
+            ]
         seed_all(derive_seed("load", *request.seed_parts))
         if getattr(self.users_dataset, "__getitems__", None):
             return self._collate(self.users_dataset.__getitems__(list(request.keys)))
@@ -98,7 +104,7 @@ class IndexedReader:
             if self._source.batch_sampler is not None:
                 ends = list(itertools.accumulate(len(batch) for batch in order if len(batch)))
                 order = list(itertools.chain.from_iterable(order))
-            self._epoch = (seed, epoch), order, ends
+            self._epoch = (seed, epoch), self._fetcher.own_keys(order), ends
         _, keys, ends = self._epoch
         start = sum(cursor.samples)
         if ends is not None:
