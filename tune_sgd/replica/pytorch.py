@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -127,6 +128,8 @@ class PyTorchWorker(Worker):
         if run is not self._run:
             self.detach()
             self._run = run
+            # The old run is full of cycles, and would keep a second copy of the model.
+            gc.collect()
 
     def _new_run(self, plan: Plan, seed: int, code: Mapping[str, Any], data: Data) -> Run:
         config = plan.open_config() | dict(data.additions)

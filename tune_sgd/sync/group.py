@@ -57,6 +57,9 @@ class Group:
         if self.size == 1:
             return
         for batch in _batches_of_one_kind(tensors):
+            if len(batch) == 1 and batch[0].is_contiguous():
+                self._broadcast_flat(batch[0].detach().view(-1))
+                continue
             flat = torch.cat([tensor.detach().reshape(-1) for tensor in batch])
             self._broadcast_flat(flat)
             if self.rank:
@@ -123,7 +126,7 @@ def unpack(buffer: torch.Tensor, shard: Sequence[torch.Tensor]) -> None:
 
 
 def _batches_of_one_kind(
-    tensors: Sequence[torch.Tensor], limit_bytes: int = 32 << 20
+    tensors: Sequence[torch.Tensor], limit_bytes: int = 4 << 20
 ) -> list[list[torch.Tensor]]:
     batches: list[list[torch.Tensor]] = []
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[torch.Tensor], int]] = {}
