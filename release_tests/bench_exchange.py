@@ -1,6 +1,7 @@
 """Milliseconds a step and memory a replica, for each way of exchanging gradients.
 
-Every contender has a pool of its own. They take turns, round after round, and the median counts.
+Every contender has a pool of its own. They take turns, round after round. A ratio is taken within
+each round, since the machine's speed drifts, and the median counts.
 """
 
 import argparse
@@ -55,7 +56,7 @@ def memory_mib():
 
 
 def contest(make_model, make_data, names, rounds, num_workers=2):
-    """For each contender, the median milliseconds a step and the MiB of a replica."""
+    """For each contender, the milliseconds a step in each round, and the MiB of a replica."""
     with contextlib.ExitStack() as stack:
         trainers, epochs = {}, {}
         for name in names:
@@ -84,9 +85,17 @@ def contest(make_model, make_data, names, rounds, num_workers=2):
                 epochs[name]()
                 times[name].append((time.perf_counter() - start) / steps * 1000)
         return (
-            {name: statistics.median(times[name][1:]) for name in names},
+            {name: times[name][1:] for name in names},
             {name: max(trainers[name].apply_all_workers(memory_mib)) for name in names},
         )
+
+
+def ratio(ms, name, other):
+    return statistics.median(a / b for a, b in zip(ms[name], ms[other], strict=True))
+
+
+def least_gain(ms):
+    return min(ratio(ms, "gloo", "shm"), ratio(ms, "gloo", "ps"))
 
 
 def optimizer_mib(num_workers):
@@ -108,40 +117,39 @@ def optimizer_mib(num_workers):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--data", help="a folder with Fashion-MNIST")
     args = parser.parse_args()
     folder = fashion_mnist.locate(args.data)
     fashion = "Fashion-MNIST, MLP 784-256-10"
     work = {
         fashion: (lambda: models.mlp(784, 256, 10), lambda: fashion_mnist.load(folder, "train")),
-        "MLP, 19 k parameters": (lambda: models.mlp(64, 256, 10), noise((64,), 300)),
-        "small CNN, 207 k": (models.small_cnn, noise((1, 28, 28), 40)),
-        "MLP, 1.9 M": (lambda: models.mlp(784, 1024, 1024, 10), noise((784,), 30)),
-        "small ResNet, 78 k": (models.small_resnet, noise((1, 28, 28), 10)),
+        "MLP, 19 k parameters": (lambda: models.mlp(64, 256, 10), noise((64,), 100)),
+        "small CNN, 207 k": (models.small_cnn, noise((1, 28, 28), 15)),
+        "MLP, 1.9 M": (lambda: models.mlp(784, 1024, 1024, 10), noise((784,), 15)),
+        "small ResNet, 78 k": (models.small_resnet, noise((1, 28, 28), 5)),
     }
     common.start_ray(num_cpus=12)
     names = [*BY_HAND, *OURS]
-    results = {name: contest(*each, names, args.rounds) for name, each in work.items()}
-    for column, title in enumerate(["ms a step", "MiB a replica"]):
-        common.print_table([title, *names], [[n, *r[column].values()] for n, r in results.items()])
+    results = {
+        name: contest(*each, names, rounds=9 if name == fashion else 41)
+        for name, each in work.items()
+    }
+    common.print_table(
+        ["ms a step", *names],
+        [[name, *map(statistics.median, ms.values())] for name, (ms, _) in results.items()],
+    )
+    common.print_table(
+        ["MiB a replica", *names], [[name, *mib.values()] for name, (_, mib) in results.items()]
+    )
 
     ms = results[fashion][0]
-    common.target("Fashion-MNIST, gloo / default", ms["gloo"] / ms["shm"], least=2)
-    common.target("Fashion-MNIST, gloo / ps", ms["gloo"] / ms["ps"], least=2.5)
+    common.target("Fashion-MNIST, gloo / default", ratio(ms, "gloo", "shm"), least=2)
+    common.target("Fashion-MNIST, gloo / ps", ratio(ms, "gloo", "ps"), least=2.5)
     for name, (ms, _) in results.items():
-        common.target(
-            f"{name}, gloo / the slower of shm and ps",
-            ms["gloo"] / max(ms["shm"], ms["ps"]),
-            least=1,
-        )
-        common.target(f"{name}, gloo / plain DDP", ms["gloo"] / ms["plain DDP"], most=1.05)
+        common.target(f"{name}, gloo / the slower of shm and ps", least_gain(ms), least=1)
+        common.target(f"{name}, gloo / plain DDP", ratio(ms, "gloo", "plain DDP"), most=1.05)
     ms, _ = contest(*work[fashion], list(OURS), rounds=3, num_workers=4)
-    common.target(
-        "4 replicas, gloo / the slower of shm and ps",
-        ms["gloo"] / max(ms["shm"], ms["ps"]),
-        least=1,
-    )
+    common.target("4 replicas, gloo / the slower of shm and ps", least_gain(ms), least=1)
     alone = optimizer_mib(1)
     for count in (2, 4):
         common.target(

@@ -216,8 +216,13 @@ def test_ignored_samples_count_for_nothing_or_are_refused(trainer, num_workers):
     model = plain_training(DataLoader(data, 6), model_creator=toys.classifier, criterion=loss)
     assert_close(run, model)
     assert run.validate()["val_loss"] == pytest.approx(loss(model(data[:][0]), data[:][1]).item())
+    # Plain tensors can be searched in advance, and a list cannot.
+    in_a_list = settings | {"data_creator": lambda config: list(data)}
+    for other in trainer(2, backend="gloo", **settings), trainer(2, **in_a_list):
+        other.train()
+        assert_close(other, model)
     with pytest.raises(SettingsError, match=r"-100.*loss_weight"):
-        trainer(2, backend="gloo", **settings).train()
+        trainer(2, backend="gloo", **in_a_list).train()
 
 
 def test_micro_batches_of_ragged_lists_and_through_batch_norm(trainer):

@@ -63,10 +63,8 @@ def test_micro_batches_accumulate_with_one_exchange_a_step(trainer, own_step):
         def setup(self, config):
             self.sizes, self.exchanges = set(), []
             group = self._tune_sgd.group
-            exchange = group.weighted_sum
-            group.weighted_sum = lambda *args: (
-                self.exchanges.append(self.global_step) or exchange(*args)
-            )
+            add_up = group._add_up
+            group._add_up = lambda *args: self.exchanges.append(self.global_step) or add_up(*args)
 
         def compute_loss(self, batch):
             self.sizes.add(len(batch[0]))

@@ -66,6 +66,10 @@ def is_uneven_by_design(criterion: Any, batch: Any) -> bool:
     return bool(chosen or target_of(batch).ndim > 1)
 
 
+def has_ignored_targets(batch: Any) -> bool:
+    return bool((target_of(batch).long() == _IGNORED).any())
+
+
 def target_weight(criterion: Any, batch: Any) -> torch.Tensor | int:
     target = target_of(batch)
     if criterion.weight is None and target.is_cpu:

@@ -34,18 +34,22 @@ class Defaults:
         self._answers: Any = None
         self._predictions: list[default_loss.Prediction] | None = None
 
-    def weighing(self, batch: Any) -> Literal["samples", "checked", "shared"]:
+    def weighing(
+        self, batch: Any, whole_data: Any = None
+    ) -> Literal["samples", "checked", "shared"]:
         """How the ranks learn each other's loss weights, for batches like this one.
 
         "samples": they are the counts of samples, which all know. "shared": by a round trip in each
         step. "checked": they are taken for the counts, and each rank checks its own.
+        `whole_data` is all the samples as one batch, if they are at hand.
         """
         if not self._weighs_targets(batch):
             return "shared" if self._own_weight else "samples"
-        uneven = self._own_weight or default_loss.is_uneven_by_design(
-            self._operator.criterion, batch
-        )
-        return "shared" if uneven or self._run.group.backend == "shm" else "checked"
+        if self._own_weight or default_loss.is_uneven_by_design(self._operator.criterion, batch):
+            return "shared"
+        if whole_data is not None:
+            return "shared" if default_loss.has_ignored_targets(whole_data) else "checked"
+        return "shared" if self._run.group.backend == "shm" else "checked"
 
     def loss_weight(self, batch: Any) -> float | torch.Tensor:
         if self._weighs_targets(batch):

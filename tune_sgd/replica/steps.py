@@ -59,7 +59,7 @@ class _Steps:
         on_cpu = run.group.device.type == "cpu"
         batch = piece.batch if on_cpu else to_device(piece.batch, run.group.device)
         if self._weighing is None:
-            self._weighing = run.defaults.weighing(batch)
+            self._weighing = run.defaults.weighing(batch, self._feed.tensors)
         run.step = Step(batch, piece.size, piece.samples, piece.samples, index)
         if piece.samples and self._weighing != "samples":
             # Where the copy on the CPU will do, reading the weight waits for no device.

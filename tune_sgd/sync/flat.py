@@ -13,7 +13,7 @@ from torch import nn
 
 from tune_sgd.settings import StepSettings
 from tune_sgd.sync.base import Sync, unused_parameters_error
-from tune_sgd.sync.group import weigh
+from tune_sgd.sync.shards import flattened
 
 #: The size of DDP's first bucket.
 _MOST_BYTES = 1 << 20
@@ -29,6 +29,20 @@ def suits(models: Sequence[nn.Module], settings: StepSettings) -> bool:
     )
 
 
+class _Bucket:
+    """The averaged gradients of parameters of one dtype, in one buffer."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self.parameters = parameters
+        sizes = [parameter.numel() for parameter in parameters]
+        self.buffer = parameters[0].new_empty(sum(sizes))
+        # Fused optimizers take a gradient to be in its parameter's memory order.
+        self.averages = [
+            flat.as_strided(parameter.shape, torch.empty_like(parameter).stride())
+            for parameter, flat in zip(parameters, self.buffer.split(sizes), strict=True)
+        ]
+
+
 class FlatSync(Sync):
     """Only for managed steps: nothing sees a `backward()` of the user's."""
 
@@ -36,37 +50,32 @@ class FlatSync(Sync):
         super().__init__(*args)
         self._parameters: list[nn.Parameter] = []
         self._trainable: list[bool] = []
-        #: A buffer for each dtype, and in them each trainable parameter's gradient.
-        self._buffers: list[torch.Tensor] = []
-        self._gradients: list[tuple[nn.Parameter, torch.Tensor]] = []
+        self._buckets: list[_Bucket] = []
 
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         super().backward(loss, last)
-        if last:
-            with self.timeline.span("exchange"):
-                self._exchange()
-
-    def _exchange(self) -> None:
-        if not self._buffers or self._trainable != [p.requires_grad for p in self._parameters]:
+        if not last:
+            return
+        if not self._buckets or self._trainable != [p.requires_grad for p in self._parameters]:
             self._lay_out()
-        for parameter, gradient in self._gradients:
+        with self.timeline.span("exchange"):
+            for bucket in self._buckets:
+                self._exchange(bucket)
+
+    def _exchange(self, bucket: _Bucket) -> None:
+        parts = []
+        for parameter, average in zip(bucket.parameters, bucket.averages, strict=True):
             if parameter.grad is None:
                 raise unused_parameters_error(self.models)
-            parameter.grad = weigh(parameter.grad, self.share, out=gradient)
-        for buffer in self._buffers:
-            if work := self.group.weighted_sum(buffer, 1):
-                work.wait()
+            parts.append(flattened(parameter.grad, average))
+            parameter.grad = average
+        self.group.sum_parts(parts, self.share, bucket.buffer)
 
     def _lay_out(self) -> None:
         self._parameters = list(nn.ModuleList(self.models).parameters())
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
-        self._buffers, self._gradients = [], []
         trainable = [parameter for parameter in self._parameters if parameter.requires_grad]
-        for dtype in dict.fromkeys(parameter.dtype for parameter in trainable):
-            alike = [parameter for parameter in trainable if parameter.dtype == dtype]
-            sizes = [parameter.numel() for parameter in alike]
-            self._buffers.append(alike[0].new_empty(sum(sizes)))
-            for parameter, flat in zip(alike, self._buffers[-1].split(sizes), strict=True):
-                # Fused optimizers take a gradient to be in its parameter's memory order.
-                strides = torch.empty_like(parameter).stride()
-                self._gradients.append((parameter, flat.as_strided(parameter.shape, strides)))
+        self._buckets = [
+            _Bucket([parameter for parameter in trainable if parameter.dtype == dtype])
+            for dtype in dict.fromkeys(parameter.dtype for parameter in trainable)
+        ]

@@ -72,6 +72,12 @@ class Group:
         """Replaces `flat` by its weighted sum over the ranks. Returns any work to wait for."""
         return dist.all_reduce(weigh(flat, share, out=flat), async_op=True)  # type: ignore[no-any-return]
 
+    def sum_parts(self, parts: Sequence[torch.Tensor], share: float, out: torch.Tensor) -> None:
+        """Writes to `out` the weighted sum of flat tensors that are laid end to end."""
+        weigh_parts(parts, share, out)
+        if work := self.weighted_sum(out, 1):
+            work.wait()
+
     def reduce_scatter(self, shards: Shards, share: float, out: torch.Tensor) -> None:
         """Writes the weighted sum of this rank's shard to `out`. All shards pad to its length."""
         packed = out.new_zeros(self.size, len(out))
@@ -111,6 +117,11 @@ def weigh(values: torch.Tensor, share: float, out: torch.Tensor) -> torch.Tensor
     if out is not values:
         return torch.mul(values, share, out=out)
     return values if share == 1 else values.mul_(share)
+
+
+def weigh_parts(parts: Sequence[torch.Tensor], share: float, out: torch.Tensor) -> None:
+    for part, place in zip(parts, out.split_with_sizes([len(p) for p in parts]), strict=True):
+        weigh(part, share, out=place)
 
 
 def pack(shard: Sequence[torch.Tensor], buffer: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tune_sgd.sync import pipes, segment
-from tune_sgd.sync.group import Group, Shards, pack, unpack, weigh
+from tune_sgd.sync.group import Group, Shards, pack, unpack, weigh, weigh_parts
 
 #: Larger tensors pass through in pieces, so the segment's size does not depend on the model.
 _SLOT_BYTES = 1 << 20
@@ -44,17 +44,15 @@ class SharedMemoryGroup(Group):
         for piece in self._pieces(flat):
             slots = self._next_slots(piece.dtype, piece.numel())
             weigh(piece, share, out=slots[self.rank])
-            self._meet(_SUM, piece.nbytes)
-            if self.size == 2:
-                torch.add(*slots, out=piece)
-                continue
-            # Each rank adds up one part, in the order of the ranks, and all copy the whole.
-            total, *others = (slot.tensor_split(self.size)[self.rank] for slot in slots)
-            for other in others:
-                total.add_(other)
-            self._meet(_SUM, piece.nbytes)
-            piece.copy_(slots[0])
+            self._add_up(slots, piece)
         return None
+
+    def sum_parts(self, parts: Sequence[torch.Tensor], share: float, out: torch.Tensor) -> None:
+        if out.nbytes > self._slot_bytes:
+            return super().sum_parts(parts, share, out)
+        slots = self._next_slots(out.dtype, out.numel())
+        weigh_parts(parts, share, slots[self.rank])
+        self._add_up(slots, out)
 
     def reduce_scatter(self, shards: Shards, share: float, out: torch.Tensor) -> None:
         rows = self._next_slots(out.dtype, out.numel(), self.size)
@@ -88,6 +86,18 @@ class SharedMemoryGroup(Group):
             self._meet(_BROADCAST, piece.nbytes)
             if self.rank:
                 piece.copy_(slot)
+
+    def _add_up(self, slots: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+        self._meet(_SUM, out.nbytes)
+        if self.size == 2:
+            torch.add(*slots, out=out)
+            return
+        # Each rank adds up one part, in the order of the ranks, and all copy the whole.
+        total, *others = (slot.tensor_split(self.size)[self.rank] for slot in slots)
+        for other in others:
+            total.add_(other)
+        self._meet(_SUM, out.nbytes)
+        out.copy_(slots[0])
 
     def _pieces(self, flat: torch.Tensor) -> Sequence[torch.Tensor]:
         fits = flat.nbytes <= self._slot_bytes

@@ -28,6 +28,8 @@ class Feed:
         cutter = Cutter(group.rank, group.size, least, fills=training) if shard else Cutter()
         kind = StreamReader if self._is_stream else IndexedReader
         self._reader: Reader = kind(source, cutter, group.rank)
+        #: The whole data, if it is plain tensors.
+        self.tensors = self._reader.tensors if isinstance(self._reader, IndexedReader) else None
         self._filler: Piece | None = None
         sizes = self._compare_ranks(group)
         #: The global batch. None if the user's batch sampler or dataset decides.

@@ -29,23 +29,23 @@ class _Fetcher(Dataset[Piece]):
     def __init__(self, source: Source) -> None:
         self.users_dataset = source.dataset
         self._collate = source.collate
-        self._tensors = (
-            _plain_tensors(source.dataset) if source.collate is default_collate else None
-        )
+        plain = _plain_tensors(source.dataset) if source.collate is default_collate else None
+        self.tensors = plain[0] if plain else None
+        self._rows = plain[1] if plain else None
 
     def own_keys(self, keys: Sequence[Any]) -> Any:
         """An epoch's keys as requests hold them: for plain tensors, an array of rows."""
-        return keys if self._tensors is None or not keys else self._tensors[1][np.asarray(keys)]
+        return keys if self._rows is None or not keys else self._rows[np.asarray(keys)]
 
     def __getitem__(self, request: _Request) -> Piece:
         return Piece(self._load(request) if len(request.keys) else None, *request.piece[1:])
 
     def _load(self, request: _Request) -> Any:
-        if self._tensors is not None:
+        if self.tensors is not None:
             rows = torch.from_numpy(request.keys)
             return [
                 tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
-                for tensor in self._tensors[0]
+                for tensor in self.tensors
             ]
         seed_all(derive_seed("load", *request.seed_parts))
         if getattr(self.users_dataset, "__getitems__", None):
@@ -68,6 +68,7 @@ class IndexedReader:
         self._cutter = cutter
         self._rank = rank
         self._fetcher = _Fetcher(source)
+        self.tensors = self._fetcher.tensors
         self._requests = _Requests()
         self._loader: DataLoader[Any] | None = None
         self._epoch: tuple[tuple[int, int], Sequence[Any], list[int] | None] | None = None
