@@ -16,6 +16,7 @@ import ray
 
 from tune_sgd.parcel import Parcel
 from tune_sgd.pool.seating import Host
+from tune_sgd.replica.allocator import keep_freed_memory
 from tune_sgd.replica.failure import Failure
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class ReplicaActor:
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(threads)
+        keep_freed_memory()
         if hook is not None:
             hook.open()()
         # Imports allocate much and free little, so collecting during them is wasted, and so is
