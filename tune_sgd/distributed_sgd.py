@@ -15,7 +15,7 @@ from tune_sgd.pool.shipping import SharedParcel
 from tune_sgd.replica import STEPWISE_WORKER
 from tune_sgd.replica.batches import compacted, count_samples, slice_batch
 from tune_sgd.settings import Layer, check_count, resolve
-from tune_sgd.settings.checks import CHECKS, accepts, function_of
+from tune_sgd.settings.checks import CHECKS, accepts, check_flag, function_of
 
 _SHARED = (
     *("optimizer_creator", "config", "seed", "initialization_hook", "precision", "max_grad_norm"),
@@ -61,7 +61,7 @@ class DistributedSGD(Front):
             "model_creator": model_creator,
             "optimizer_creator": optimizer_creator,
             "num_workers": self._replicas,
-            "use_gpu": CHECKS["use_gpu"]("gpu", gpu),
+            "use_gpu": check_flag("gpu", gpu),
             "strategy": strategy,
             "grad_shard_bytes": grad_shard_bytes,
         }

@@ -99,7 +99,7 @@ def config_frame(configs: list[dict[str, Any]]) -> pd.DataFrame:
     def shown(value: Any) -> Any:
         return str(value) if isinstance(value, history.ObjectName) else value
 
-    rows = [{k: shown(v) for k, v in history.hyperparameters(c, "").items()} for c in configs]
+    rows = [{k: shown(v) for k, v in history.hyperparameters(c).items()} for c in configs]
     return pd.DataFrame(rows, index=range(len(rows))).add_prefix("config/")
 
 

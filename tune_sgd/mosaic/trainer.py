@@ -13,7 +13,7 @@ from ray import tune
 from tune_sgd.errors import SettingsError, TuneSGDError
 from tune_sgd.pool import capacity
 from tune_sgd.settings import Layer, resolve
-from tune_sgd.settings.checks import CHECKS, function_of, refuse
+from tune_sgd.settings.checks import CHECKS, check_flag, function_of, refuse
 from tune_sgd.settings.layers import resolve_resources
 from tune_sgd.trial import resources
 from tune_sgd.trial.loggers import loggers
@@ -44,7 +44,7 @@ class MosaicTrainable(PoolTrainable):
     _checks = {name: CHECKS[name] for name in _SHARED} | {
         "trainer_init_per_worker": function_of("config"),
         "trainer_init_config": CHECKS["config"],
-        "keep_loggers": CHECKS["use_gpu"],
+        "keep_loggers": check_flag,
         "report_interval": _interval,
     }
 

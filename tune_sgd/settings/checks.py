@@ -59,7 +59,7 @@ def _amount(name: str, value: Any) -> float:
     return float(value)
 
 
-def _flag(name: str, value: Any) -> bool:
+def check_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise refuse(name, value, "Give True or False.")
     return value
@@ -160,21 +160,21 @@ CHECKS: dict[str, Check] = {
     "batch_size": check_count,
     "micro_batch_size": check_count,
     "dataloader_config": _loader_options,
-    "shard_data": _flag,
+    "shard_data": check_flag,
     "data_seed": _count_from_zero,
     "data_keys": _names,
     "seed": _count_from_zero,
     "precision": _one_of("fp32", "bf16", "fp16"),
-    "use_fp16": _flag,
+    "use_fp16": check_flag,
     "max_grad_norm": _positive,
     "num_workers": _count_from_zero,
     "num_replicas": _count_from_zero,
-    "use_gpu": _flag,
+    "use_gpu": check_flag,
     "resources_per_worker": _resources,
     "strategy": _one_of("ddp", "ps", simple="ddp"),
     "backend": _one_of("auto", "gloo", "nccl", "shm"),
     "grad_shard_bytes": check_count,
-    "find_unused_parameters": _flag,
+    "find_unused_parameters": check_flag,
     "max_retries": _count_from_zero,
     "min_workers": check_count,
     "timeout_s": _positive,
@@ -183,7 +183,7 @@ CHECKS: dict[str, Check] = {
     "placement_strategy": _one_of("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"),
     "steps_per_iteration": check_count,
     "validation_steps": check_count,
-    "stop_on_divergence": _flag,
+    "stop_on_divergence": check_flag,
 }
 
 

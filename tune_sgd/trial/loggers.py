@@ -65,14 +65,14 @@ class TensorBoardLogger(TBXLoggerCallback):
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
         if result.get("diverged"):
             result = {key: value for key, value in result.items() if not is_score(key)}
-        values = history.hyperparameters(history.decode(history.encode(result.get("config", {}))))
+        values = _plain_hyperparameters(result.get("config", {}))
         curves = {f"config/{name}": value for name, value in values.items() if is_number(value)}
         super().log_trial_result(iteration, trial, result | curves)
 
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
         self._writing.discard(trial.trial_id)
         sampled = trial.evaluated_params
-        values = history.hyperparameters(history.decode(history.encode(trial.config)))
+        values = _plain_hyperparameters(trial.config)
         # Tune writes these as the trial's HParams: as first sampled, and only the simple ones.
         trial.evaluated_params = {
             name: value if isinstance(value, int | float) else str(value)
@@ -82,6 +82,10 @@ class TensorBoardLogger(TBXLoggerCallback):
             super().log_trial_end(trial, failed)
         finally:
             trial.evaluated_params = sampled
+
+
+def _plain_hyperparameters(config: dict[str, Any]) -> dict[str, Any]:
+    return history.hyperparameters(history.decode(history.encode(config)))
 
 
 def _local_file(trial: Any, name: str) -> Path:
