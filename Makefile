@@ -8,7 +8,7 @@ LOCAL := $(BIN)/python release_tests/local_ray.py
 MOSAIC_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tune_sgd/venv-mosaic
 MOSAIC_STAMP := $(MOSAIC_VENV)/.installed-$(firstword $(shell cat setup.py constraints-mosaic.txt | cksum))
 
-.PHONY: demo test test-mosaic bench soak lint docs clean
+.PHONY: demo test test-mosaic bench release soak lint docs clean
 
 demo: $(VENV)/.installed
 	rm -rf results/digits
@@ -25,6 +25,10 @@ test-mosaic: $(MOSAIC_STAMP)
 
 bench: $(VENV)/.installed
 	status=0; for script in release_tests/bench_*.py; do $(BIN)/python $$script || status=1; done; exit $$status
+
+release: $(VENV)/.installed
+	$(BIN)/python release_tests/installs.py
+	$(BIN)/python release_tests/fashion_accuracy.py
 
 soak: $(VENV)/.installed
 	$(BIN)/python release_tests/soak_kills.py

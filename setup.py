@@ -37,6 +37,7 @@ setup(
             "build",
             "mypy",
             "optuna",
+            "optuna-integration",
             "pandas-stubs",
             "ruff",
             "scikit-learn",

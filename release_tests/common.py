@@ -44,5 +44,6 @@ def target(name, value, least=None, most=None):
 
 
 def finish():
-    print(f"On {os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}.")
+    machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
+    print(f"On {machine}.", flush=True)
     sys.exit(f"Missed: {'; '.join(_missed)}" if _missed else 0)

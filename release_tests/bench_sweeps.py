@@ -1,0 +1,116 @@
+"""Whole sweeps, from the command to its exit, beside Ray Train and Optuna.
+
+The machine's speed drifts, so tune_sgd runs before and after each peer, which is compared with the
+mean of those two runs.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import common
+import fashion_mnist
+import torch
+from sklearn.datasets import load_digits
+
+SCRIPTS = Path(__file__).resolve().parent / "sweeps"
+# Not --standalone, which would look up this machine's name.
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+WARM, COLD = "tune_sgd", "tune_sgd without reuse"
+V2, V2_POLLED, V1 = "Train v2", "Train v2, short poll", "Train v1"
+OPTUNA, OPTUNA_LOADER = "Optuna", "Optuna, DataLoader"
+COMMANDS = {
+    WARM: [SCRIPTS / "by_tune_sgd.py", "--reuse"],
+    COLD: [SCRIPTS / "by_tune_sgd.py"],
+    V2: [SCRIPTS / "by_ray_train.py"],
+    V2_POLLED: [SCRIPTS / "by_ray_train.py", "--short-poll"],
+    V1: [SCRIPTS / "by_ray_train.py", "--v1"],
+    OPTUNA: [*TORCHRUN, SCRIPTS / "by_optuna.py"],
+    OPTUNA_LOADER: [*TORCHRUN, SCRIPTS / "by_optuna.py", "--dataloader"],
+}
+
+
+class Outcome(NamedTuple):
+    seconds: float
+    #: The mean of the trials' last validation accuracies.
+    accuracy: float
+
+
+def digits():
+    images, labels = load_digits(return_X_y=True)
+    return torch.tensor(images / 16).float(), torch.tensor(labels)
+
+
+def write_data(folder, inputs, targets, held_out):
+    """As one file of tensors, so that no contender spends its time on decoding."""
+    order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))
+    parts = order[held_out:], order[:held_out]
+    torch.save([(inputs[rows].flatten(1), targets[rows]) for rows in parts], folder / "data.pt")
+
+
+def sweep(name, folder, trials, epochs):
+    command = [sys.executable, *COMMANDS[name], folder, f"--trials={trials}", f"--epochs={epochs}"]
+    start = time.perf_counter()
+    done = subprocess.run(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    seconds = time.perf_counter() - start
+    if done.returncode:
+        sys.exit(f"{done.stdout}\n{name} failed.")
+    accuracies = json.loads((folder / "accuracies.json").read_text())
+    (folder / "accuracies.json").unlink()
+    assert len(accuracies) == trials
+    print(f"{name}: {seconds:.1f} s", flush=True)
+    return Outcome(seconds, statistics.mean(accuracies))
+
+
+def contest(title, folder, peers, trials, epochs):
+    """Each peer's time as a multiple of tune_sgd's."""
+    ours, theirs = [sweep(WARM, folder, trials, epochs)], {}
+    ratios = {}
+    for peer in peers:
+        theirs[peer] = sweep(peer, folder, trials, epochs)
+        ours.append(sweep(WARM, folder, trials, epochs))
+        ratios[peer] = theirs[peer].seconds / statistics.mean(each.seconds for each in ours[-2:])
+    usual = Outcome(*map(statistics.median, zip(*ours, strict=True)))
+    common.print_table(
+        [title, "seconds", "accuracy", "times tune_sgd's"],
+        [[WARM, *usual, 1], *([peer, *theirs[peer], ratios[peer]] for peer in peers)],
+    )
+    gap = max(abs(each.accuracy - usual.accuracy) for each in theirs.values())
+    common.target(f"{title}, the largest difference in accuracy", gap, most=0.01)
+    return ratios
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=16)
+    parser.add_argument("--only", choices=["digits", "fashion"])
+    parser.add_argument("--data", help="a folder with Fashion-MNIST")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if args.only != "fashion":
+            write_data(folder, *digits(), held_out=360)
+            peers = [V2, COLD, V2_POLLED, V1, OPTUNA]
+            times = contest("digits, 5 epochs", folder, peers, args.trials, epochs=5)
+            for v2 in (V2, V2_POLLED):
+                common.target(f"digits, {v2} / {WARM}", times[v2], least=15)
+                common.target(f"digits, {v2} / {COLD}", times[v2] / times[COLD], least=2)
+            common.target(f"digits, {V1} / {WARM}", times[V1], least=10)
+        if args.only != "digits":
+            data = fashion_mnist.load(fashion_mnist.locate(args.data), "train")
+            write_data(folder, *data.tensors, held_out=5000)
+            # Ray Train would run the loop of Optuna, and start processes for each trial besides.
+            peers = [OPTUNA, OPTUNA_LOADER]
+            times = contest("Fashion-MNIST, 2 epochs", folder, peers, args.trials, epochs=2)
+            common.target("Fashion-MNIST, the fastest peer / ours", min(times.values()), least=1.6)
+    common.finish()
+
+
+if __name__ == "__main__":
+    main()
