@@ -16,7 +16,7 @@ setup(
     long_description_content_type="text/x-rst",
     packages=find_packages(include=["tune_sgd", "tune_sgd.*"]),
     package_data={"tune_sgd": ["py.typed", "analysis/report.html"]},
-    python_requires=">=3.10",
+    python_requires=">=3.11",
     install_requires=[
         "ray[tune]>=2.61,<3",
         "torch>=2.6",

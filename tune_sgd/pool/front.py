@@ -6,7 +6,7 @@ import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Self
 
 from tune_sgd.pool.actors import make_pool
 from tune_sgd.pool.base import Pool
@@ -16,8 +16,6 @@ from tune_sgd.pool.shipping import SharedParcel
 from tune_sgd.settings import PoolSettings, Settings
 from tune_sgd.settings.checks import function_of
 from tune_sgd.timeline import write_chrome_trace
-
-_Self = TypeVar("_Self", bound="Front")
 
 
 class Front:
@@ -44,7 +42,7 @@ class Front:
         """Ends the replicas and frees their resources. `force` does not let them tidy up first."""
         self._session.close(force)
 
-    def __enter__(self: _Self) -> _Self:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -9,7 +9,7 @@ import warnings
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import ray
 from ray.tune import PlacementGroupFactory, Trainable
@@ -26,8 +26,6 @@ from tune_sgd.settings.layers import misspelt_settings, resolve_resources
 from tune_sgd.trial import ray_private, resources
 from tune_sgd.trial.history_writer import HistoryWriter
 from tune_sgd.trial.naming import name_for
-
-_Self = TypeVar("_Self", bound="PoolTrainable")
 
 
 class PoolTrainable(Trainable):
@@ -50,7 +48,7 @@ class PoolTrainable(Trainable):
             ray_private.install_workarounds()
 
     @classmethod
-    def _bind(cls: type[_Self], layer: Layer) -> type[_Self]:
+    def _bind(cls, layer: Layer) -> type[Self]:
         resolve_resources(layer)
         attributes = {"_bound": layer.sealed(SharedParcel), "__module__": cls.__module__}
         return type(name_for(cls.__name__, layer), (cls,), attributes)
