@@ -1,15 +1,17 @@
 """50 seeded kills, at random moments and of random ranks. Every run must end as if unbroken."""
 
+import contextlib
 import os
 import random
 import signal
 import threading
+import time
 
 import common
 import torch
 
 from tests import toys
-from tune_sgd import PyTorchTrainer
+from tune_sgd import PyTorchTrainer, ReplicaError
 
 KILLS_EACH = 10
 STEPS = 300
@@ -22,8 +24,19 @@ POOLS = [
 ]
 
 
+def seconds_to_notice(pool):
+    with PyTorchTrainer(**toys.REGRESSION, **pool) as run:
+        victim = run.apply_all_workers(os.getpid)[-1]
+        threading.Timer(1, os.kill, (victim, signal.SIGKILL)).start()
+        start = time.perf_counter()
+        with contextlib.suppress(ReplicaError):
+            run.train(10**6)
+        return time.perf_counter() - start - 1
+
+
 def main():
     common.start_ray(num_cpus=4)
+    common.target("seconds from a kill to its error", max(map(seconds_to_notice, POOLS)), most=5)
     rng = random.Random(0)
     wrong = restarts = 0
     for pool in POOLS:

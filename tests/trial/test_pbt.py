@@ -125,7 +125,7 @@ def test_stock_synchronous_pbt_and_its_replay(small_ray, tmp_path):
 
 
 @pytest.mark.parametrize(("synch", "cpus"), [(False, 3), (False, 9), (True, 3), (True, 9)])
-def test_replicas_stay_warm_through_every_exploit(big_ray, tmp_path, synch, cpus):
+def test_replicas_stay_warm_through_every_exploit(big_ray, tmp_path, recwarn, synch, cpus):
     """Of 9 CPUs, a trial takes 3, so that all three trials fit, or 9, so that one does."""
     pbt = PopulationBasedTraining(
         hyperparam_mutations={"momentum": tune.uniform(0.8, 0.9)},
@@ -142,6 +142,7 @@ def test_replicas_stay_warm_through_every_exploit(big_ray, tmp_path, synch, cpus
     analysis = sweeps.run(
         trainable, tmp_path, config=config, scheduler=pbt, stop=enough, reuse_actors=False, **GOAL
     )
+    assert not [each for each in recwarn if "reuse_actors" in str(each.message)]
     assert sweeps.errors(analysis) == [None] * 3
     assert len(exploits(tmp_path)) >= 10
     rows = rows_of(analysis)

@@ -43,6 +43,8 @@ class PopulationBasedTraining(schedulers.PopulationBasedTraining):
     ) -> None:
         if perturbation_interval is None:
             perturbation_interval = 1 if time_attr == "training_iteration" else 60
+        # Tune's advice to set reuse_actors, which this class does without.
+        warnings.filterwarnings("ignore", "Consider boosting PBT performance")
         mutations = _choices_as_lists(hyperparam_mutations or {})
         explore = functools.partial(_explore, mutations, custom_explore_fn)
         super().__init__(
