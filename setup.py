@@ -20,12 +20,13 @@ setup(
     install_requires=[
         "ray[tune]>=2.61,<3",
         "torch>=2.6",
-        "pandas>=2.1",
-        "tensorboardX>=2.6",
+        "pandas>=2.2.2",
+        "tensorboardX>=2.6.4",
         "cloudpickle>=3.0",
         "jinja2>=3.0",
-        "matplotlib>=3.7",
-        "numpy>=1.24",
+        "matplotlib>=3.9",
+        # The pyarrow that Ray brings needs it, and does not say so.
+        "numpy>=2.0",
         "psutil>=5.9",
         "tqdm>=4.60",
     ],
