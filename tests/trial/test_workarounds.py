@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -25,6 +26,11 @@ class Counter(tune.Trainable):
     """Some other package's trainable. It starts in a third of the time that torch takes."""
 
     def step(self):
+        if folder := self.config.get("meet_in"):
+            # Or one process could serve both trials in turn, before the other has started.
+            Path(folder, f"{os.getpid()}.pid").touch()
+            while len(list(Path(folder).glob("*.pid"))) < 2:
+                time.sleep(0.01)
         if self.iteration == self.config.get("fails_at") and not self._restored:
             raise RuntimeError("once")
         return {"score": self.config.get("lr", 0) + self.iteration}
@@ -164,6 +170,7 @@ def test_exploits_keep_their_actors(small_ray, tmp_path, trainable, fixed):
         tune.with_resources(trainable, {"cpu": 1}),
         tmp_path,
         7,
+        config={"meet_in": str(tmp_path)},
         num_samples=2,
         scheduler=scheduler,
         callbacks=[Pids()],

@@ -16,11 +16,13 @@ from tune_sgd.errors import SettingsError
 from tune_sgd.sync.base import Sync, unused_parameters_error
 from tune_sgd.sync.group import Group
 
-_BUFFER_OPTION = (
-    "forward_sync_buffers"
-    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    else "broadcast_buffers"
-)
+_KEYWORDS = inspect.signature(DistributedDataParallel).parameters
+#: The ranks keep their weights and buffers alike without DDP. In torch 2.6 it always broadcasts
+#: them as it is built, which changes nothing.
+_NO_BROADCASTS = {
+    "forward_sync_buffers" if "forward_sync_buffers" in _KEYWORDS else "broadcast_buffers": False,
+    **({"init_sync": False} if "init_sync" in _KEYWORDS else {}),
+}
 
 
 class _Passage(nn.Module):
@@ -58,12 +60,11 @@ class _Reducer:
             return
         self.drop()
         settings = self._sync.settings
-        options: dict[str, Any] = {_BUFFER_OPTION: False}
+        options: dict[str, Any] = dict(_NO_BROADCASTS)
         if settings.grad_shard_bytes:
             options["bucket_cap_mb"] = settings.grad_shard_bytes / 2**20
         self._ddp = DistributedDataParallel(
             _Passage(self._model),
-            init_sync=False,
             gradient_as_bucket_view=True,
             find_unused_parameters=settings.find_unused_parameters,
             **options,
