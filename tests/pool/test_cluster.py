@@ -83,7 +83,8 @@ def test_a_trial_spread_over_nodes_with_storage_that_is_not_local(cluster, tmp_p
 
 
 def test_a_pool_shrinks_with_a_lost_node_and_grows_back(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("tune_sgd.pool.actors.ROOM_WAIT_S", 2)
+    # Long enough for Ray to give up on the node, and on the replacement that it sent there.
+    monkeypatch.setattr("tune_sgd.pool.actors.ROOM_WAIT_S", 4)
     settings = {"resources_per_worker": WORKER, "initialization_hook": refuse_paths}
     with PyTorchTrainer(
         **REGRESSION, **PLAIN, **settings, num_workers=2, min_workers=1, max_retries=1

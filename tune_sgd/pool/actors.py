@@ -94,6 +94,7 @@ class ActorPool(Pool):
         return all(member.host is not None and member.host.node_id == here for member in members)
 
     def can_grow(self) -> bool:
+        self._renew_replacements()
         return bool(self._waiting) and bool(_ready([m.placed for m in self._waiting], 0))
 
     def salvage(self) -> bytes | None:
@@ -141,18 +142,29 @@ class ActorPool(Pool):
         for member in gone:
             member.kill()
             self._ranks.remove(member)
-            self._waiting.append(Member(member.slot, self.settings.resources))
+            self._waiting.append(Member(member.slot, self.settings.resources, replaces=True))
+
+    def _renew_replacements(self) -> bool:
+        """Ray may send a replacement to the lost machine, before it knows that one to be dead."""
+        failed = [member for member in self._waiting if member.replaces and member.never_ran()]
+        for member in failed:
+            self._waiting.remove(member)
+            self._waiting.append(Member(member.slot, self.settings.resources, replaces=True))
+        return bool(failed)
 
     def _admit(self, deadline: float) -> None:
         """Takes in the actors that have found room. Waits for as many as the pool needs."""
-        placed = [member.placed for member in self._waiting]
         missing = self._needed - len(self._ranks)
-        if self._lost:
-            _ready(placed, min(ROOM_WAIT_S, self.settings.start_timeout_s))
-        if missing > 0 and len(_ready(placed, 0)) < missing:
-            self._await_room(placed, missing, deadline)
+        while True:
+            placed = [member.placed for member in self._waiting]
+            if self._lost:
+                _ready(placed, min(ROOM_WAIT_S, self.settings.start_timeout_s))
+            if missing > 0 and len(_ready(placed, 0)) < missing:
+                self._await_room(placed, missing, deadline)
+            ready = _ready(placed, 0)
+            if time.monotonic() > deadline or not self._renew_replacements():
+                break
         self._lost = False
-        ready = _ready(placed, 0)
         arrived = [member for member in self._waiting if member.placed in ready]
         self._waiting = [member for member in self._waiting if member not in arrived]
         # By slot, so that a replacement takes the rank of the replica that it replaces.

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import ray
+from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tune_sgd.pool.actor import PROBE, ReplicaActor
@@ -23,8 +24,10 @@ def _actor_class() -> Any:
 class Member:
     """Creating one starts its actor, as soon as its slot has room."""
 
-    def __init__(self, slot: Slot, resources: Mapping[str, float]) -> None:
+    def __init__(self, slot: Slot, resources: Mapping[str, float], replaces: bool = False) -> None:
         self.slot = slot
+        #: Whether it takes the place of a replica that was lost.
+        self.replaces = replaces
         custom = dict(resources)
         self._actor = (
             _actor_class()
@@ -48,6 +51,13 @@ class Member:
     @property
     def host_name(self) -> str:
         return self.host.name if self.host else "a machine not yet known"
+
+    def never_ran(self) -> bool:
+        try:
+            ray.get(self.placed, timeout=0)
+        except RayError as error:
+            return not isinstance(error, GetTimeoutError)
+        return False
 
     def send(self, method: str, *args: Any) -> ray.ObjectRef[Any]:
         return self._actor.run.remote(method, *args)  # type: ignore[no-any-return]
