@@ -27,9 +27,9 @@ class Counter(tune.Trainable):
 
     def step(self):
         if folder := self.config.get("meet_in"):
-            # Or one process could serve both trials in turn, before the other has started.
-            Path(folder, f"{os.getpid()}.pid").touch()
-            while len(list(Path(folder).glob("*.pid"))) < 2:
+            # Or one process could serve both trials in turn, while the other starts.
+            Path(folder, f"{self.trial_id}.at-{self.iteration}").touch()
+            while len(list(Path(folder).glob(f"*.at-{self.iteration}"))) < 2:
                 time.sleep(0.01)
         if self.iteration == self.config.get("fails_at") and not self._restored:
             raise RuntimeError("once")
