@@ -11,7 +11,8 @@ import common
 import torch
 
 from tests import toys
-from tune_sgd import PyTorchTrainer, ReplicaError
+from tune_sgd import PyTorchTrainer
+from tune_sgd.errors import ReplicaLostError
 
 KILLS_EACH = 10
 STEPS = 300
@@ -29,7 +30,7 @@ def seconds_to_notice(pool):
         victim = run.apply_all_workers(os.getpid)[-1]
         threading.Timer(1, os.kill, (victim, signal.SIGKILL)).start()
         start = time.perf_counter()
-        with contextlib.suppress(ReplicaError):
+        with contextlib.suppress(ReplicaLostError):
             run.train(10**6)
         return time.perf_counter() - start - 1
 

@@ -142,14 +142,17 @@ class ActorPool(Pool):
         for member in gone:
             member.kill()
             self._ranks.remove(member)
-            self._waiting.append(Member(member.slot, self.settings.resources, replaces=True))
+            self._start_replacement(member)
+
+    def _start_replacement(self, lost: Member) -> None:
+        self._waiting.append(Member(lost.slot, self.settings.resources, replaces=True))
 
     def _renew_replacements(self) -> bool:
         """Ray may send a replacement to the lost machine, before it knows that one to be dead."""
         failed = [member for member in self._waiting if member.replaces and member.never_ran()]
         for member in failed:
             self._waiting.remove(member)
-            self._waiting.append(Member(member.slot, self.settings.resources, replaces=True))
+            self._start_replacement(member)
         return bool(failed)
 
     def _admit(self, deadline: float) -> None:
