@@ -73,9 +73,6 @@ def has_ignored_targets(batch: Any) -> bool:
 def target_weight(criterion: Any, batch: Any) -> torch.Tensor | int:
     target = target_of(batch)
     if criterion.weight is None and target.is_cpu:
-        if target.ndim == 1:
-            # Several times as fast as a kernel, for the few targets of a batch.
-            return len(classes := target.tolist()) - int(classes.count(criterion.ignore_index))
         return int(np.count_nonzero(target.numpy() != criterion.ignore_index))
     counted = target != criterion.ignore_index
     if criterion.weight is None:

@@ -54,12 +54,12 @@ class _Steps:
     def __bool__(self) -> bool:
         return True
 
-    def _present(self, piece: Piece, index: int) -> Step:
+    def _present(self, piece: Piece, index: int, whole_data: Any = None) -> Step:
         run = self._run
         on_cpu = run.group.device.type == "cpu"
         batch = piece.batch if on_cpu else to_device(piece.batch, run.group.device)
         if self._weighing is None:
-            self._weighing = run.defaults.weighing(batch, self._feed.tensors)
+            self._weighing = run.defaults.weighing(batch, whole_data)
         run.step = Step(batch, piece.size, piece.samples, piece.samples, index)
         if piece.samples and self._weighing != "samples":
             # Where the copy on the CPU will do, reading the weight waits for no device.
@@ -128,7 +128,10 @@ class TrainingSteps(_Steps):
             if not feed.per_rank:
                 return None
             piece = feed.filler()
-        step = self._present(piece, run.position.batch)
+        # Searching the whole data pays only where it can spare the ranks a round trip.
+        step = self._present(
+            piece, run.position.batch, feed.tensors if run.group.size > 1 else None
+        )
         share, ends_epoch = piece.samples / piece.total, piece.last
         if feed.per_rank or self._weighing == "shared":
             weights, counts, ends = zip(
