@@ -22,6 +22,8 @@ _SCORE_PREFIXES = (*_PREFIXES, "loss/", "metrics/")
 
 def plain(value: Any) -> Any:
     """`value` with tensors and arrays as Python numbers and lists."""
+    if type(value) in (int, float):
+        return value
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):

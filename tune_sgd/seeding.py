@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import random
 from collections.abc import Iterator
@@ -12,12 +13,24 @@ import numpy as np
 import torch
 
 RngState = tuple[Any, Any, torch.Tensor]
+#: A step empties the processor's caches, so a lone hash between two costs many made in a row.
+_STEPS_AT_ONCE = 64
 
 
 def derive_seed(*parts: int | str) -> int:
     """A seed that depends on all the parts, so that neighbouring steps and ranks are unrelated."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
+
+
+def step_seed(seed: int, step: int, rank: int) -> int:
+    return _step_seeds(seed, step // _STEPS_AT_ONCE, rank)[step % _STEPS_AT_ONCE]
+
+
+@functools.lru_cache(1)
+def _step_seeds(seed: int, block: int, rank: int) -> list[int]:
+    steps = range(block * _STEPS_AT_ONCE, (block + 1) * _STEPS_AT_ONCE)
+    return [derive_seed("step", seed, step, rank) for step in steps]
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:

@@ -225,6 +225,23 @@ def test_ignored_samples_count_for_nothing_or_are_refused(trainer, num_workers):
         trainer(2, backend="gloo", **in_a_list).train()
 
 
+def test_targets_that_an_operator_comes_to_ignore_are_noticed(trainer):
+    class Masking(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            self.config["data"].tensors[1][20] = -100
+            return super().train_batch(batch, batch_info)
+
+    run = trainer(
+        model_creator=toys.classifier,
+        data_creator=lambda config: config.setdefault("data", toys.points(30, classes=3)),
+        loss_creator=nn.CrossEntropyLoss,
+        training_operator_cls=Masking,
+        **PLAIN,
+    )
+    with pytest.raises(SettingsError, match=r"-100.*loss_weight"):
+        run.train()
+
+
 def test_micro_batches_of_ragged_lists_and_through_batch_norm(trainer):
     class Ragged(TrainingOperator):
         def compute_loss(self, batch):

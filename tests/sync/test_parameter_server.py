@@ -24,8 +24,7 @@ def test_each_element_is_dealt_once_in_shards_of_bounded_size(sizes, ranks, most
     for round_ in rounds:
         lengths = [sum(part.stop - part.start for part in shard) for shard in round_.shards]
         assert len(lengths) == ranks
-        assert lengths[0] > 0
-        assert max(lengths) <= round_.width <= most
+        assert 0 < max(lengths) == lengths[0] <= most
 
 
 def in_groups(kind, **options):
@@ -143,16 +142,22 @@ def test_models_of_every_kind(trainer, model_creator, settings):
     assert_close(run, plain_training(**shared))
 
 
-def test_it_follows_parameters_that_thaw_or_move(trainer):
+def test_it_follows_parameters_that_thaw_move_or_change_groups(trainer):
     def change(operator):
         operator.model.requires_grad_(True)
 
     def move(operator):
         operator.model[3].weight.data = operator.model[3].weight.data.clone()
 
+    def drop(operator):
+        operator.optimizer.param_groups[0]["params"].pop()
+
+    def regroup(operator):
+        operator.optimizer.add_param_group({"params": [operator.model[3].bias], "lr": 0.2})
+
     runs = [trainer(model_creator=frozen_start, strategy=s, **PLAIN) for s in ("ps", "ddp")]
     for run in runs:
-        for action in (change, move):
+        for action in (change, move, drop, regroup):
             run.train(5)
             run.apply_all_operators(action)
         run.train()

@@ -9,6 +9,7 @@ from tests import toys
 from tests.replica.test_exactness import OwnStep
 from tests.toys import BUCKETS, PLAIN, assert_close, plain_training, points, weights
 from tune_sgd import SettingsError, TrainingOperator, load_model
+from tune_sgd.sync import shm
 
 
 class ScaledStep(TrainingOperator):
@@ -63,8 +64,13 @@ def test_micro_batches_accumulate_with_one_exchange_a_step(trainer, own_step):
         def setup(self, config):
             self.sizes, self.exchanges = set(), []
             group = self._tune_sgd.group
-            add_up = group._add_up
-            group._add_up = lambda *args: self.exchanges.append(self.global_step) or add_up(*args)
+            meet = group._meet
+
+            def counting(operation, size):
+                self.exchanges += [self.global_step] * (operation == shm._SUM)
+                meet(operation, size)
+
+            group._meet = counting
 
         def compute_loss(self, batch):
             self.sizes.add(len(batch[0]))
@@ -166,6 +172,29 @@ def test_sparse_gradients(trainer):
     run = trainer(data_creator=lambda config: data, **shared, **PLAIN)
     run.train()
     assert_close(run, plain_training(DataLoader(data, 6), **shared))
+
+
+def test_a_sparse_gradient_from_no_sparse_module_is_refused(trainer):
+    class Lookup(nn.Embedding):
+        def forward(self, rows):
+            return nn.functional.embedding(rows, self.weight, sparse=True)
+
+    data = TensorDataset(torch.arange(13) % 5, torch.ones(13, 2))
+    with pytest.raises(SettingsError, match=r"sparse.*nn\.Embedding"):
+        trainer(model_creator=lambda _: Lookup(5, 2), data_creator=lambda _: data).train()
+
+
+@pytest.mark.parametrize("num_workers", [2, 3])
+@pytest.mark.parametrize("way", [{}, BUCKETS, {"strategy": "ps"}])
+def test_a_rank_with_no_sample_adds_nothing_though_its_gradient_is_nan(trainer, num_workers, way):
+    class Poisoned(TrainingOperator):
+        def compute_loss(self, batch):
+            return super().compute_loss(batch) * (1 if self._tune_sgd.step.samples else torch.nan)
+
+    # The last batch has one sample.
+    run = trainer(num_workers, training_operator_cls=Poisoned, **way, **PLAIN)
+    run.train()
+    assert_close(run, plain_training())
 
 
 @pytest.mark.parametrize("operator", [TrainingOperator, OwnStep])

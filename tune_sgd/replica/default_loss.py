@@ -14,6 +14,7 @@ from tune_sgd.errors import SettingsError
 CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _ELEMENTWISE_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _TARGET_KEYS = ("labels", "label", "targets", "target")
+_SEQUENCES = (list, tuple)
 _IGNORED = -100
 
 
@@ -23,21 +24,23 @@ class Prediction(NamedTuple):
 
 
 def target_of(batch: Any) -> Any:
+    if isinstance(batch, _SEQUENCES):
+        return batch[-1] if len(batch) > 1 else None
     if isinstance(batch, Mapping):
         return next((batch[key] for key in _TARGET_KEYS if key in batch), None)
-    return batch[-1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
+    return None
 
 
 def forward(model: nn.Module, criterion: Any, given: bool, batch: Any) -> tuple[Any, Prediction]:
     """The batch's loss. `given` says whether the user chose `criterion`."""
     target = target_of(batch)
-    if isinstance(batch, Mapping):
-        output = model(**{k: v for k, v in batch.items() if not (given and v is target)})
-    elif target is not None:
+    if isinstance(batch, _SEQUENCES) and target is not None:
         output = model(*batch[:-1])
+    elif isinstance(batch, Mapping):
+        output = model(**{k: v for k, v in batch.items() if not (given and v is target)})
     else:
         found = type(batch).__name__
-        if isinstance(batch, list | tuple):
+        if isinstance(batch, _SEQUENCES):
             found += f" of length {len(batch)}"
         raise SettingsError(
             f"The default operator cannot read a batch that is a {found}. Expected a tuple "

@@ -14,7 +14,7 @@ from tune_sgd.replica import default_loss
 from tune_sgd.replica.batches import count_samples, slice_batch
 from tune_sgd.replica.data.pieces import even_parts
 from tune_sgd.replica.operator import overrides
-from tune_sgd.replica.tally import LOSS_KEYS, Tally
+from tune_sgd.replica.tally import Tally
 
 if TYPE_CHECKING:
     from tune_sgd.replica.run import Run
@@ -30,6 +30,7 @@ class Defaults:
         self.stepped = False
         self._own_weight = overrides(type(operator), "loss_weight")
         self._own_loss = overrides(type(operator), "compute_loss")
+        self._own_steps = overrides(type(operator), "train_batch", "train_epoch")
         #: The answers behind the last accuracy, which are tokens if the targets are sequences.
         self._answers: Any = None
         self._predictions: list[default_loss.Prediction] | None = None
@@ -47,9 +48,12 @@ class Defaults:
             return "shared" if self._own_weight else "samples"
         if self._own_weight or default_loss.is_uneven_by_design(self._operator.criterion, batch):
             return "shared"
-        if whole_data is not None:
-            return "shared" if default_loss.has_ignored_targets(whole_data) else "checked"
-        return "shared" if self._run.group.backend == "shm" else "checked"
+        if whole_data is None:
+            return "shared" if self._run.group.backend == "shm" else "checked"
+        if default_loss.has_ignored_targets(whole_data):
+            return "shared"
+        # An operator's own step or loop may change the data after this search.
+        return "checked" if self._own_steps else "samples"
 
     def loss_weight(self, batch: Any) -> float | torch.Tensor:
         if self._weighs_targets(batch):
@@ -81,18 +85,8 @@ class Defaults:
         return loss  # type: ignore[no-any-return]
 
     def train_batch(self, batch: Any) -> dict[str, Any]:
-        sync = self._run.sync
         self.stepped = True
-        parts = self._micro_batches(batch)
-        # A part that weighs nothing has no mean. One is kept, so that the rank still exchanges.
-        parts = [part for part in parts if part[1]] or [(parts[0][0], 1.0)]
-        total: Any = None
-        with sync.managed_step():
-            for index, (part, fraction) in enumerate(parts):
-                loss = self._loss(part, fraction)
-                sync.backward(loss, last=index == len(parts) - 1)
-                total = loss.detach() if total is None else total + loss.detach()
-        return {"loss": total}
+        return {"loss": self._run.sync.managed_step(self._learn, batch)}
 
     def validate_batch(self, batch: Any) -> dict[str, Any]:
         total: Any = 0.0
@@ -118,7 +112,7 @@ class Defaults:
         prefix: str,
     ) -> dict[str, Any]:
         run = self._run
-        skip_overflows = prefix == "train_" and run.sync.scaler.is_enabled()
+        skip_overflows = prefix == "train_" and run.sync.scales_loss
         tally = Tally(self._operator.reductions, prefix, skip_overflows)
         for count, batch in enumerate(iterator):
             step, self._answers = run.step, None
@@ -128,11 +122,24 @@ class Defaults:
             metrics = checked_metrics(metrics, hook.__name__)
             if step.samples:
                 order = count if prefix == "train_" else step.index
-                weights = {"accuracy": self._answers} if self._answers is not None else {}
-                tally.add(
-                    metrics, step.samples, weights | dict.fromkeys(LOSS_KEYS, step.weight), order
-                )
+                tally.add(metrics, order, step.samples, step.weight, self._answers)
         return prefixed(merge_totals(run.group.gather(tally.totals())), prefix)
+
+    def _learn(self, batch: Any) -> torch.Tensor:
+        """Adds up the gradients of a batch's parts, and returns its loss."""
+        sync = self._run.sync
+        if self._run.settings.micro_batch_size is None:
+            sync.backward(loss := self._loss(batch, 1.0))
+            return loss.detach()
+        parts = self._micro_batches(batch)
+        # A part that weighs nothing has no mean. One is kept, so that the rank still exchanges.
+        parts = [part for part in parts if part[1]] or [(parts[0][0], 1.0)]
+        total: Any = 0.0
+        for index, (part, fraction) in enumerate(parts):
+            loss = self._loss(part, fraction)
+            sync.backward(loss, last=index == len(parts) - 1)
+            total = total + loss.detach()
+        return total  # type: ignore[no-any-return]
 
     def _weighs_targets(self, batch: Any) -> bool:
         return not self._own_loss and default_loss.weighs_targets(self._operator.criterion, batch)

@@ -217,7 +217,7 @@ class Schedule:
 
     def _note_use(self, index: int) -> None:
         for number, group in enumerate(self.optimizers[index].param_groups):
-            self._used[index, number] = _options_of(group)
+            self._used[index, number] = {name: plain(group.get(name)) for name in _REPORTED}
 
     def _note_changes(self) -> None:
         now, changes = self._options(), {}

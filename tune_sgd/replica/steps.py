@@ -12,7 +12,7 @@ from tune_sgd.errors import SettingsError
 from tune_sgd.replica.batches import to_device
 from tune_sgd.replica.data.feed import Feed
 from tune_sgd.replica.data.pieces import Cursor, Piece
-from tune_sgd.seeding import derive_seed, seed_all
+from tune_sgd.seeding import derive_seed, seed_all, step_seed
 
 if TYPE_CHECKING:
     from tune_sgd.replica.run import Run
@@ -38,7 +38,9 @@ class _Steps:
         #: The batches handed out and done, and the samples of this rank that counted.
         self.batches = 0
         self.samples = 0
+        self._on_cpu = run.group.device.type == "cpu"
         self._weighing: str | None = None
+        self._whole_data: Any = None
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -54,12 +56,11 @@ class _Steps:
     def __bool__(self) -> bool:
         return True
 
-    def _present(self, piece: Piece, index: int, whole_data: Any = None) -> Step:
+    def _present(self, piece: Piece, index: int) -> Step:
         run = self._run
-        on_cpu = run.group.device.type == "cpu"
-        batch = piece.batch if on_cpu else to_device(piece.batch, run.group.device)
+        batch = piece.batch if self._on_cpu else to_device(piece.batch, run.group.device)
         if self._weighing is None:
-            self._weighing = run.defaults.weighing(batch, whole_data)
+            self._weighing = run.defaults.weighing(batch, self._whole_data)
         run.step = Step(batch, piece.size, piece.samples, piece.samples, index)
         if piece.samples and self._weighing != "samples":
             # Where the copy on the CPU will do, reading the weight waits for no device.
@@ -77,6 +78,9 @@ class TrainingSteps(_Steps):
             run, feed, num_steps or feed.count(position.epoch, position.cursor) or None
         )
         self._num_steps = num_steps
+        # Searching it pays over an epoch, or where it can spare the ranks a round trip.
+        if num_steps is None or run.group.size > 1:
+            self._whole_data = feed.tensors
         self._ended = False
         self._open: tuple[Piece, bool, list[torch.Tensor]] | None = None
 
@@ -91,8 +95,8 @@ class TrainingSteps(_Steps):
                 if not run.position.batch:
                     raise self._feed.empty_error()
                 run.end_epoch()
-        seed = derive_seed("step", run.seed, run.position.global_step, run.group.rank)
-        seed_all(seed, run.group.device)
+        group = run.group
+        seed_all(step_seed(run.seed, run.position.global_step, group.rank), group.device)
         return step.batch
 
     def finish_step(self) -> None:
@@ -128,10 +132,7 @@ class TrainingSteps(_Steps):
             if not feed.per_rank:
                 return None
             piece = feed.filler()
-        # Searching the whole data pays only where it can spare the ranks a round trip.
-        step = self._present(
-            piece, run.position.batch, feed.tensors if run.group.size > 1 else None
-        )
+        step = self._present(piece, run.position.batch)
         share, ends_epoch = piece.samples / piece.total, piece.last
         if feed.per_rank or self._weighing == "shared":
             weights, counts, ends = zip(

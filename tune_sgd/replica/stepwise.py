@@ -20,7 +20,7 @@ from tune_sgd.replica.position import Position
 from tune_sgd.replica.schedule import Schedule
 from tune_sgd.replica.state import Learner
 from tune_sgd.replica.worker import Saved, Worker, read_saved
-from tune_sgd.seeding import derive_seed, seed_all
+from tune_sgd.seeding import derive_seed, seed_all, step_seed
 from tune_sgd.settings import Plan
 from tune_sgd.settings.checks import accepts
 from tune_sgd.sync.group import Group
@@ -81,18 +81,10 @@ class StepwiseWorker(Worker):
         sync, group = self.learner.sync, self.group
         with self.timeline.span("data"):
             args, kwargs, share = self._own_part(pickled_batch)
-        seed_all(derive_seed("step", self._seed, self._steps, group.rank), group.device)
+        seed_all(step_seed(self._seed, self._steps, group.rank), group.device)
         sync.models[0].train()
         sync.begin_step(share)
-        with sync.managed_step():
-            with self.timeline.span("forward"), sync.autocast():
-                loss = sync.models[0](*args, **kwargs)
-            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-                raise SettingsError(
-                    "The module from model_creator must return its mean loss as a tensor with one "
-                    f"number, but it returned {getattr(loss, 'shape', type(loss).__name__)}."
-                )
-            sync.backward(loss)
+        loss = sync.managed_step(self._learn, args, kwargs)
         sync.end_step()
         self._buffers.share_after_step(group)
         self._steps += 1
@@ -133,6 +125,18 @@ class StepwiseWorker(Worker):
     def _load(self, state: Mapping[str, Any]) -> None:
         self.learner.load_state_dict(state)
         self._seed, self._steps = state["seed"], state["position"]["global_step"]
+
+    def _learn(self, args: Any, kwargs: Mapping[str, Any]) -> torch.Tensor:
+        sync = self.learner.sync
+        with self.timeline.span("forward"), sync.autocast():
+            loss = sync.models[0](*args, **kwargs)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise SettingsError(
+                "The module from model_creator must return its mean loss as a tensor with one "
+                f"number, but it returned {getattr(loss, 'shape', type(loss).__name__)}."
+            )
+        sync.backward(loss)
+        return loss
 
     def _own_part(self, pickled_batch: bytes | None) -> tuple[Any, Mapping[str, Any], float]:
         """The arguments of the module's call, and how much its gradient counts."""

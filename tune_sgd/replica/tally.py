@@ -12,7 +12,7 @@ from tune_sgd.errors import SettingsError
 from tune_sgd.metrics import REDUCTIONS, Total, declared, is_number, plain
 
 _MOST_PENDING = 2048
-LOSS_KEYS = ("loss", "train_loss", "val_loss")
+_LOSS_KEYS = ("loss", "train_loss", "val_loss")
 
 
 class _Kept(NamedTuple):
@@ -37,14 +37,16 @@ class Tally:
         self._used = 0
 
     def add(
-        self, metrics: Mapping[str, Any], samples: int, weights: Mapping[str, Any], batch: int
+        self, metrics: Mapping[str, Any], batch: int, samples: int, loss_weight: float, answers: Any
     ) -> None:
-        """`weights` names the metrics that are a mean over something other than the samples."""
+        """A metric is a mean over the samples, but for a loss, and an accuracy with `answers`."""
         for key, value in metrics.items():
             if value is None:
                 continue
-            weight = weights.get(key, samples)
-            self._pending.append((key, self._keep(value), self._keep(weight), batch))
+            weight = loss_weight if key in _LOSS_KEYS else samples
+            if key == "accuracy" and answers is not None:
+                weight = self._keep(answers)
+            self._pending.append((key, self._keep(value), weight, batch))
             if len(self._pending) == _MOST_PENDING:
                 self._fold()
 
@@ -73,7 +75,7 @@ class Tally:
 
         for key, value, weight, batch in self._pending:
             value, weight = read(value), read(weight)
-            if self._skip_overflows and key in LOSS_KEYS and is_number(value):
+            if self._skip_overflows and key in _LOSS_KEYS and is_number(value):
                 weight = weight if math.isfinite(value) else 0
             if key not in self._totals:
                 full_name = key if key.startswith(self._prefix) else self._prefix + key

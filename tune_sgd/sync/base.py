@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -53,6 +53,8 @@ class Sync:
         self.settings = settings
         self.timeline = timeline
         self.scaler = _Scaler(group.device.type, enabled=settings.precision == "fp16")
+        self.scales_loss = self.scaler.is_enabled()
+        self._half_type = _HALF_TYPES.get(settings.precision)
         #: How much this rank's gradient counts in the current step.
         self.share = 1.0
         self.operator_name = "code of the user's"
@@ -75,11 +77,10 @@ class Sync:
         self.operator_name = operator_name
 
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
-        dtype = _HALF_TYPES.get(self.settings.precision)
-        if dtype is None:
+        if self._half_type is None:
             return _NOTHING
         # One block spans many updates, after each of which cached casts would be stale.
-        return torch.autocast(self.group.device.type, dtype, enabled, cache_enabled=False)
+        return torch.autocast(self.group.device.type, self._half_type, enabled, cache_enabled=False)
 
     def begin_step(self, share: float) -> None:
         self.share = share
@@ -88,24 +89,28 @@ class Sync:
     def end_step(self) -> None:
         self.training = False
 
-    @contextmanager
-    def managed_step(self) -> Iterator[None]:
-        """Clears the gradients, lets the block call `backward`, then updates the weights."""
+    def managed_step(self, learn: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
+        """Clears the gradients, has `learn(*args)` call `backward`, and updates the weights.
+
+        Returns the loss from `learn`.
+        """
         for optimizer in self.optimizers:
-            for parameter in parameters_of(optimizer):
-                parameter.grad = None
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
         self.managing = True
         try:
-            yield
+            loss = learn(*args)
             with self.autocast(False):
                 self._update()
+            return loss
         finally:
             self.managing = False
 
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         """Adds the gradient of `loss`. Only the `last` of a step may start an exchange."""
         with self.timeline.span("backward"), self.autocast(False):
-            self.scaler.scale(loss).backward()
+            (self.scaler.scale(loss) if self.scales_loss else loss).backward()
 
     def optimizer_states(self) -> list[dict[str, Any]]:
         """Each optimizer's `state_dict()`. Call it on every rank; rank 0 gets the whole state."""
@@ -117,19 +122,21 @@ class Sync:
 
     def _update(self) -> None:
         with self.timeline.span("update"):
-            served = [
-                optimizer
-                for optimizer in self.optimizers
-                if any(parameter.grad is not None for parameter in parameters_of(optimizer))
-            ]
+            served = list(filter(_has_gradients, self.optimizers))
             if self.settings.max_grad_norm is not None:
                 for optimizer in served:
                     self.scaler.unscale_(optimizer)
                 self._clip(served)
-            for optimizer in served:
+            self._step(served)
+
+    def _step(self, optimizers: Sequence[Optimizer]) -> None:
+        if not self.scales_loss:
+            for optimizer in optimizers:
+                optimizer.step()
+        elif optimizers:
+            for optimizer in optimizers:
                 self.scaler.step(optimizer)
-            if served:
-                self.scaler.update()
+            self.scaler.update()
 
     def _clip(self, optimizers: Sequence[Optimizer], scale: float = 1.0) -> None:
         assert self.settings.max_grad_norm is not None
@@ -139,7 +146,7 @@ class Sync:
     def _before_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self.managing:
             return
-        if self.scaler.is_enabled() and not self.scaler.stepping:
+        if self.scales_loss and not self.scaler.stepping:
             raise SettingsError(
                 "precision='fp16' needs loss scaling, but the operator called optimizer.step() "
                 "itself. Use self.scaler.scale(loss).backward(), self.scaler.step(optimizer) and "
@@ -153,6 +160,14 @@ class Sync:
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                return True
+    return False
 
 
 def unused_parameters_error(models: Sequence[nn.Module]) -> SettingsError:

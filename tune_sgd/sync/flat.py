@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from tune_sgd.errors import SettingsError
 from tune_sgd.settings import StepSettings
 from tune_sgd.sync.base import Sync, unused_parameters_error
-from tune_sgd.sync.shards import flattened
+from tune_sgd.sync.packing import Packed, Packing
 
 #: The size of DDP's first bucket.
 _MOST_BYTES = 1 << 20
@@ -30,17 +31,12 @@ def suits(models: Sequence[nn.Module], settings: StepSettings) -> bool:
 
 
 class _Bucket:
-    """The averaged gradients of parameters of one dtype, in one buffer."""
+    """Parameters of one dtype, and room for their gradients."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         self.parameters = parameters
-        sizes = [parameter.numel() for parameter in parameters]
-        self.buffer = parameters[0].new_empty(sum(sizes))
-        # Fused optimizers take a gradient to be in its parameter's memory order.
-        self.averages = [
-            flat.as_strided(parameter.shape, torch.empty_like(parameter).stride())
-            for parameter, flat in zip(parameters, self.buffer.split(sizes), strict=True)
-        ]
+        packing = Packing(parameters, parameters[0].dtype)
+        self.spare = Packed(packing, parameters[0].new_empty(packing.length))
 
 
 class FlatSync(Sync):
@@ -63,13 +59,20 @@ class FlatSync(Sync):
                 self._exchange(bucket)
 
     def _exchange(self, bucket: _Bucket) -> None:
-        parts = []
-        for parameter, average in zip(bucket.parameters, bucket.averages, strict=True):
-            if parameter.grad is None:
+        gradients = []
+        for parameter in bucket.parameters:
+            if (gradient := parameter.grad) is None:
                 raise unused_parameters_error(self.models)
-            parts.append(flattened(parameter.grad, average))
-            parameter.grad = average
-        self.group.sum_parts(parts, self.share, bucket.buffer)
+            if gradient.is_sparse:
+                raise SettingsError(
+                    "A gradient is sparse, which replicas can exchange only for nn.Embedding and "
+                    "nn.EmbeddingBag. Use one of those modules, or sparse=False."
+                )
+            gradients.append(gradient)
+        averages = self.group.sum_parts(gradients, self.share, bucket.spare)
+        if averages is not gradients:
+            for parameter, average in zip(bucket.parameters, averages, strict=True):
+                parameter.grad = average
 
     def _lay_out(self) -> None:
         self._parameters = list(nn.ModuleList(self.models).parameters())

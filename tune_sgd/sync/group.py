@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-#: For each rank, the flat tensors that make up its shard.
-Shards = Sequence[Sequence[torch.Tensor]]
+from tune_sgd.sync.packing import Packed, Packing
+
+Tensors = Sequence[torch.Tensor]
 
 # The newer names arrived in torch 2.13, which deprecates the older ones.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -72,28 +73,34 @@ class Group:
         """Replaces `flat` by its weighted sum over the ranks. Returns any work to wait for."""
         return dist.all_reduce(weigh(flat, share, out=flat), async_op=True)  # type: ignore[no-any-return]
 
-    def sum_parts(self, parts: Sequence[torch.Tensor], share: float, out: torch.Tensor) -> None:
-        """Writes to `out` the weighted sum of flat tensors that are laid end to end."""
-        weigh_parts(parts, share, out)
-        if work := self.weighted_sum(out, 1):
+    def sum_parts(self, parts: Tensors, share: float, spare: Packed) -> Tensors:
+        """The weighted sum of each part. It overwrites either that part or its place in `spare`."""
+        weigh_parts(parts, share, spare.parts)
+        if work := self.weighted_sum(spare.flat, 1):
             work.wait()
+        return spare.parts
 
-    def reduce_scatter(self, shards: Shards, share: float, out: torch.Tensor) -> None:
-        """Writes the weighted sum of this rank's shard to `out`. All shards pad to its length."""
-        packed = out.new_zeros(self.size, len(out))
-        for row, shard in zip(packed, shards, strict=True):
-            pack(shard, row)
-        _reduce_scatter(out, weigh(packed, share, out=packed).view(-1))
+    def reduce_scatter(
+        self, shards: Sequence[Tensors], packings: Sequence[Packing], share: float, out: Packed
+    ) -> None:
+        """Writes the weighted sum of this rank's shard to `out`, which is as long as the first.
 
-    def all_gather(self, shards: Shards, width: int) -> None:
-        """Fills each other rank's shard with that rank's values. `width` is the longest."""
-        packed = shards[0][0].new_empty(self.size, width)
-        own = packed.new_zeros(width)
-        pack(shards[self.rank], own)
-        _all_gather(packed.view(-1), own)
+        There is a shard of flat tensors, and its packing, for each rank. The first is the longest.
+        """
+        rows = out.flat.new_zeros(self.size, len(out.flat))
+        for row, shard in zip(rows, shards, strict=True):
+            _pack(shard, row)
+        _reduce_scatter(out.flat, weigh(rows, share, out=rows).view(-1))
+
+    def all_gather(self, shards: Sequence[Tensors], packings: Sequence[Packing]) -> None:
+        """Fills each other rank's shard with that rank's values."""
+        rows = shards[0][0].new_empty(self.size, packings[0].length)
+        own = rows.new_zeros(packings[0].length)
+        _pack(shards[self.rank], own)
+        _all_gather(rows.view(-1), own)
         for rank, shard in enumerate(shards):
             if rank != self.rank:
-                unpack(packed[rank], shard)
+                _unpack(rows[rank], shard)
 
     def close(self) -> None:
         """Frees what the group holds beside the torch.distributed group."""
@@ -119,18 +126,17 @@ def weigh(values: torch.Tensor, share: float, out: torch.Tensor) -> torch.Tensor
     return values if share == 1 else values.mul_(share)
 
 
-def weigh_parts(parts: Sequence[torch.Tensor], share: float, out: torch.Tensor) -> None:
-    for part, place in zip(parts, out.split_with_sizes([len(p) for p in parts]), strict=True):
+def weigh_parts(parts: Tensors, share: float, places: Tensors) -> None:
+    for part, place in zip(parts, places, strict=True):
         weigh(part, share, out=place)
 
 
-def pack(shard: Sequence[torch.Tensor], buffer: torch.Tensor) -> torch.Tensor:
-    """Copies a shard to the start of `buffer`, and returns that part."""
-    filled = buffer[: sum(len(part) for part in shard)]
-    return torch.cat(list(shard), out=filled) if shard else filled
+def _pack(shard: Tensors, buffer: torch.Tensor) -> None:
+    if shard:
+        torch.cat(list(shard), out=buffer[: sum(len(part) for part in shard)])
 
 
-def unpack(buffer: torch.Tensor, shard: Sequence[torch.Tensor]) -> None:
+def _unpack(buffer: torch.Tensor, shard: Tensors) -> None:
     if shard:
         sizes = [len(part) for part in shard]
         torch.split_with_sizes_copy(buffer[: sum(sizes)], sizes, out=list(shard))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import nn, optim
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.sync.base import Sync, parameters_of, unused_parameters_error
-from tune_sgd.sync.shards import Part, Round, deal, flattened
+from tune_sgd.sync.shards import Exchange, Part, deal, flattened
 
 DEFAULT_SHARD_BYTES = 8 << 20
 
@@ -27,6 +26,8 @@ _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
 
 #: Of each optimizer, the state of the parts that one rank serves.
 _PartStates = list[dict[Part, dict[str, Any]]]
+#: Of each group of each optimizer, its parameters' identities, addresses and trainability.
+_Survey = list[list[tuple[int, int, bool]]]
 
 
 class ParameterServer(Sync):
@@ -58,27 +59,16 @@ class ParameterServer(Sync):
         super().load_optimizer_states(states)
         self._lay_out()
 
-    def backward(self, loss: torch.Tensor, last: bool = True) -> None:
-        # Weighing the loss spares a pass over the gradients. Under fp16 it would move the point
-        # at which they overflow.
-        super().backward(loss if self.scaler.is_enabled() else loss * self.share, last)
-
     def _update(self) -> None:
-        self._follow_parameters()
+        if self._survey() != self._surveyed:
+            self._follow_parameters()
         with self.timeline.span("exchange"):
-            used = self._average_gradients()
-        with self.timeline.span("update"), self._stepping_slices(used) as served:
-            if self.scaler.is_enabled():
-                self._unscale(served)
-            if self.settings.max_grad_norm is not None:
-                self._clip_shards(self.settings.max_grad_norm)
-            for optimizer in served:
-                self.scaler.step(optimizer)
-            if served:
-                self.scaler.update()
+            self._average_gradients()
+        with self.timeline.span("update"):
+            self._step_slices()
         with self.timeline.span("exchange"):
-            for round_, weights in zip(self._rounds, self._weights, strict=True):
-                self.group.all_gather(weights, round_.width)
+            for exchange in self._exchanges:
+                exchange.publish(self.group)
 
     def _before_optimizer_step(self, optimizer: optim.Optimizer, *_: Any) -> None:
         if not self.managing:
@@ -95,21 +85,17 @@ class ParameterServer(Sync):
         owners = [(p, each) for p, each in owners if p.requires_grad or each.state.get(p)]
         self._parameters = [parameter for parameter, _ in owners]
         self._numbers = {parameter: number for number, parameter in enumerate(self._parameters)}
-        self._rounds: list[Round] = []
-        self._averages: list[torch.Tensor] = []
+        self._surveyed: _Survey | None = None
+        self._exchanges: list[Exchange] = []
         self._gradients: dict[Part, torch.Tensor] = {}
         most_bytes = self.settings.grad_shard_bytes or DEFAULT_SHARD_BYTES
         most_bytes = min(most_bytes, (self.group.round_bytes or 2**62) // self.group.size)
         for dtype in dict.fromkeys(parameter.dtype for parameter in self._parameters):
             sizes = {n: p.numel() for n, p in enumerate(self._parameters) if p.dtype == dtype}
             for round_ in deal(sizes, self.group.size, max(1, most_bytes // dtype.itemsize)):
-                average = torch.zeros(round_.width, dtype=dtype, device=self.group.device)
-                self._rounds.append(round_)
-                self._averages.append(average)
-                offset = 0
-                for part in round_.shards[self.group.rank]:
-                    self._gradients[part] = average[offset : offset + part.stop - part.start]
-                    offset += part.stop - part.start
+                exchange = Exchange(round_, dtype, self.group)
+                self._exchanges.append(exchange)
+                self._gradients |= exchange.averages
 
         self._slices = {part: gradient.detach() for part, gradient in self._gradients.items()}
         self._own: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
@@ -127,12 +113,21 @@ class ParameterServer(Sync):
 
     def _point_at_parameters(self) -> None:
         flats = [flattened(parameter.detach(), parameter) for parameter in self._parameters]
-        self._addresses = [parameter.data_ptr() for parameter in self._parameters]
-        if self._addresses != [flat.data_ptr() for flat in flats]:
+        if any(p.data_ptr() != f.data_ptr() for p, f in zip(self._parameters, flats, strict=True)):
             raise _refusal("a parameter whose memory has gaps", "parameter.contiguous()")
-        self._weights = [round_.of(flats) for round_ in self._rounds]
+        for exchange in self._exchanges:
+            exchange.point_at(flats)
         for part, piece in self._slices.items():
             piece.data = part.of(flats)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _survey(self) -> _Survey:
+        return [
+            [(id(p), p.data_ptr(), p.requires_grad) for p in group["params"]]
+            for group in self._groups()
+        ]
 
     def _follow_parameters(self) -> None:
         """Keeps up with parameters that were thawed, added, or moved, as cuDNN moves an RNN's."""
@@ -141,52 +136,62 @@ class ParameterServer(Sync):
             self._install_whole_states(self.group.gather(self._part_states()))
             super().load_optimizer_states(super().optimizer_states())  # Moves them to the device.
             self._lay_out()
-        elif self._addresses != [parameter.data_ptr() for parameter in self._parameters]:
+        else:
             self._point_at_parameters()
+        self._slices_by_group = [
+            [s for p in group["params"] for s in self._own.get(self._numbers.get(p, -1), ())]
+            for group in self._groups()
+        ]
+        self._surveyed = self._survey()
+        self._used: list[bool] | None = None
 
-    def _average_gradients(self) -> list[bool]:
-        """Returns which parameters got a gradient on any rank."""
-        gradients = [parameter.grad for parameter in self._parameters]
-        used = [gradient is not None for gradient in gradients]
-        if self.settings.find_unused_parameters:
-            used = [any(ranks) for ranks in zip(*self.group.gather(bytes(used)), strict=True)]
-        elif any(
+    def _follow_use(self, used: list[bool]) -> None:
+        """Arranges for only the parameters that got a gradient on some rank to be updated."""
+        if not self.settings.find_unused_parameters and any(
             p.requires_grad and not has for p, has in zip(self._parameters, used, strict=True)
         ):
             raise unused_parameters_error(self.models)
-        flats = []
-        for parameter, gradient in zip(self._parameters, gradients, strict=True):
-            if gradient is not None and gradient.is_sparse:
-                raise _refusal("sparse gradients", "dense ones")
-            flats.append(
-                flattened(torch.zeros_like(parameter) if gradient is None else gradient, parameter)
-            )
-            # This rank's own gradient is not the average, so nothing may read it after the step.
-            parameter.grad = None
-        share = self.share if self.scaler.is_enabled() else float(self.share > 0)
-        for round_, average in zip(self._rounds, self._averages, strict=True):
-            self.group.reduce_scatter(round_.of(flats), share, average)
-        return used
-
-    @contextmanager
-    def _stepping_slices(self, used: list[bool]) -> Iterator[list[optim.Optimizer]]:
-        """Puts this rank's slices in the optimizers, and yields those with anything to update."""
         for part, piece in self._slices.items():
             piece.grad = self._gradients[part] if used[part.parameter] else None
-        groups = [(g, g["params"]) for optimizer in self.optimizers for g in optimizer.param_groups]
-        served = [
+        self._served = [
             optimizer
             for optimizer in self.optimizers
             if any(p in self._numbers and used[self._numbers[p]] for p in parameters_of(optimizer))
         ]
-        for group, parameters in groups:
-            group["params"] = [
-                s for p in parameters for s in self._own.get(self._numbers.get(p, -1), ())
-            ]
+        self._used = used
+
+    def _average_gradients(self) -> None:
+        gradients = [parameter.grad for parameter in self._parameters]
+        used = [gradient is not None for gradient in gradients]
+        if self.settings.find_unused_parameters:
+            used = [any(ranks) for ranks in zip(*self.group.gather(bytes(used)), strict=True)]
+        if used != self._used:
+            self._follow_use(used)
+        flats = []
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            if gradient is None:
+                gradient = torch.zeros_like(parameter)
+            elif gradient.is_sparse:
+                raise _refusal("sparse gradients", "dense ones")
+            flats.append(flattened(gradient, parameter))
+            # This rank's own gradient is not the average, so nothing may read it after the step.
+            parameter.grad = None
+        for exchange in self._exchanges:
+            exchange.average(flats, self.share, self.group)
+
+    def _step_slices(self) -> None:
+        groups = self._groups()
+        whole = [group["params"] for group in groups]
+        for group, slices in zip(groups, self._slices_by_group, strict=True):
+            group["params"] = slices
         try:
-            yield served
+            if self.scales_loss:
+                self._unscale(self._served)
+            if self.settings.max_grad_norm is not None:
+                self._clip_shards(self.settings.max_grad_norm)
+            self._step(self._served)
         finally:
-            for group, parameters in groups:
+            for group, parameters in zip(groups, whole, strict=True):
                 group["params"] = parameters
 
     def _unscale(self, served: list[optim.Optimizer]) -> None:

@@ -37,6 +37,7 @@ class Pipes:
         self._polls = {peer: select.poll() for peer in inbound}
         for peer, descriptor in inbound.items():
             self._polls[peer].register(descriptor, select.POLLIN)
+            os.set_blocking(descriptor, False)
         _close_in_forks(self)
 
     def meet(self, tag: int, payload: bytes = b"") -> list[bytes]:
@@ -60,18 +61,14 @@ class Pipes:
                 os.close(descriptors.popitem()[1])
 
     def _receive(self, peer: int, tag: int) -> bytes:
-        poll = self._polls[peer].poll
-        if not poll(0):
-            sleep_at = time.perf_counter() + _SPIN_S
-            while not poll(0):
-                if time.perf_counter() < sleep_at:
-                    # With more ranks than cores, the awaited one may need this very core.
-                    os.sched_yield()
-                elif not poll(min(self._timeout_s * 1000, 2**31 - 1)):
-                    raise PeerError(
-                        f"Timed out after {self._timeout_s:g} s waiting for rank {peer}."
-                    )
-        header = os.read(self._inbound[peer], _HEADER.size)
+        try:
+            # The last rank to arrive holds up the others, so it makes as few calls as it can.
+            header = os.read(self._inbound[peer], _HEADER.size)
+        except BlockingIOError:
+            header = None
+        if header is None:
+            self._wait_for(peer)
+            header = os.read(self._inbound[peer], _HEADER.size)
         if not header:
             raise PeerError(f"Rank {peer} has left the group.")
         their_tag, length = _HEADER.unpack(header)
@@ -82,6 +79,16 @@ class Pipes:
                 "parameters. For a model that skips some, set find_unused_parameters=True."
             )
         return os.read(self._inbound[peer], length) if length else b""
+
+    def _wait_for(self, peer: int) -> None:
+        poll = self._polls[peer].poll
+        sleep_at = time.perf_counter() + _SPIN_S
+        while not poll(0):
+            if time.perf_counter() < sleep_at:
+                # With more ranks than cores, the awaited one may need this very core.
+                os.sched_yield()
+            elif not poll(min(self._timeout_s * 1000, 2**31 - 1)):
+                raise PeerError(f"Timed out after {self._timeout_s:g} s waiting for rank {peer}.")
 
 
 def _close_in_forks(pipes: Pipes) -> None:

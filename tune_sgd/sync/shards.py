@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from tune_sgd.sync.group import Group
+from tune_sgd.sync.packing import Packed, Packing
+
 
 class Part(NamedTuple):
     """A stretch of one parameter, counted in the order of its memory."""
@@ -22,13 +25,36 @@ class Part(NamedTuple):
 
 
 class Round(NamedTuple):
-    """What one exchange moves: a shard for each rank, none longer than `width`."""
+    """What one exchange moves: a shard for each rank, none longer than the first."""
 
     shards: list[list[Part]]
-    width: int
 
     def of(self, flats: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
         return [[part.of(flats) for part in shard] for shard in self.shards]
+
+
+class Exchange:
+    """One rank's side of a round, worked out once for all steps."""
+
+    def __init__(self, round_: Round, dtype: torch.dtype, group: Group) -> None:
+        self._round = round_
+        self._packings = [
+            Packing([torch.empty(part.stop - part.start, device="meta") for part in shard], dtype)
+            for shard in round_.shards
+        ]
+        flat = torch.zeros(self._packings[0].length, dtype=dtype, device=group.device)
+        self._sums = Packed(self._packings[group.rank], flat)
+        #: Where `average` leaves the gradient of each part that this rank serves.
+        self.averages = dict(zip(round_.shards[group.rank], self._sums.parts, strict=True))
+
+    def point_at(self, weights: Sequence[torch.Tensor]) -> None:
+        self._weights = self._round.of(weights)
+
+    def average(self, gradients: Sequence[torch.Tensor], share: float, group: Group) -> None:
+        group.reduce_scatter(self._round.of(gradients), self._packings, share, self._sums)
+
+    def publish(self, group: Group) -> None:
+        group.all_gather(self._weights, self._packings)
 
 
 def deal(sizes: dict[int, int], ranks: int, most: int) -> list[Round]:
@@ -47,11 +73,11 @@ def deal(sizes: dict[int, int], ranks: int, most: int) -> list[Round]:
             shards[shard].append(Part(parameter, start, stop))
             start = stop
         offset += size
-    return [Round(shards[first : first + ranks], width) for first in range(0, len(shards), ranks)]
+    return [Round(shards[first : first + ranks]) for first in range(0, len(shards), ranks)]
 
 
 def flattened(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """`tensor` in the memory order of `like`: a view if it has that order, as a parameter does."""
     if like.is_contiguous():
-        return tensor.reshape(-1)
+        return tensor.flatten()
     return tensor.permute(sorted(range(like.ndim), key=like.stride, reverse=True)).reshape(-1)

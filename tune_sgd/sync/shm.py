@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from tune_sgd.sync import pipes, segment
-from tune_sgd.sync.group import Group, Shards, pack, unpack, weigh, weigh_parts
+from tune_sgd.sync.group import Group, Tensors, weigh, weigh_parts
+from tune_sgd.sync.packing import Packed, Packing
 
 #: Larger tensors pass through in pieces, so the segment's size does not depend on the model.
 _SLOT_BYTES = 1 << 20
@@ -36,6 +37,8 @@ class SharedMemoryGroup(Group):
         memory = torch.frombuffer(block, dtype=torch.uint8).view(2, self.size, -1)
         # Making a view takes longer than adding a small gradient.
         self._views = functools.lru_cache(256)(functools.partial(_views, memory))
+        self._places = functools.lru_cache(1024)(functools.partial(_places, memory))
+        self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._turn = 0
 
     def weighted_sum(self, flat: torch.Tensor, share: float) -> dist.Work | None:
@@ -47,30 +50,48 @@ class SharedMemoryGroup(Group):
             self._add_up(slots, piece)
         return None
 
-    def sum_parts(self, parts: Sequence[torch.Tensor], share: float, out: torch.Tensor) -> None:
-        if out.nbytes > self._slot_bytes:
-            return super().sum_parts(parts, share, out)
-        slots = self._next_slots(out.dtype, out.numel())
-        weigh_parts(parts, share, slots[self.rank])
-        self._add_up(slots, out)
+    def sum_parts(self, parts: Tensors, share: float, spare: Packed) -> Tensors:
+        packing = spare.packing
+        if spare.flat.nbytes > self._slot_bytes:
+            return super().sum_parts(parts, share, spare)
+        slots = self._next_slots(packing.dtype, packing.length)
+        own = self._places(self._turn, self.rank, packing)
+        weigh_parts(parts, share, own)
+        if self.size > 2:
+            self._add_up(slots, spare.flat)
+            return spare.parts
+        self._meet(_SUM, spare.flat.nbytes)
+        theirs = self._places(self._turn, 1 - self.rank, packing)
+        # Into the parts, which are in the cache already.
+        for first, second, part in zip(own, theirs, parts, strict=True):
+            torch.add(first, second, out=part)
+        return parts
 
-    def reduce_scatter(self, shards: Shards, share: float, out: torch.Tensor) -> None:
-        rows = self._next_slots(out.dtype, out.numel(), self.size)
-        for rank, shard in enumerate(shards):
-            filled = pack(shard, out if rank == self.rank else rows[self.rank * self.size + rank])
-            weigh(filled, share, out=filled)
-        self._meet(_SCATTER, out.nbytes)
-        for rank in range(self.size):
-            if rank != self.rank:
-                out.add_(rows[rank * self.size + self.rank])
+    def reduce_scatter(
+        self, shards: Sequence[Tensors], packings: Sequence[Packing], share: float, out: Packed
+    ) -> None:
+        turn = self._turn = self._turn ^ 1
+        rank, width = self.rank, packings[0].length
+        for peer in self._peers:
+            weigh_parts(shards[peer], share, self._places(turn, rank, packings[peer], peer * width))
+        self._meet(_SCATTER, width)
+        # This rank's own values are weighed as they are added, which spares a pass over them.
+        sums = shards[rank]
+        for peer in self._peers:
+            theirs = self._places(turn, peer, packings[rank], rank * width)
+            for received, own, total in zip(theirs, sums, out.parts, strict=True):
+                if share:
+                    torch.add(received, own, alpha=share, out=total)
+                else:
+                    total.copy_(received)
+            sums, share = out.parts, 1
 
-    def all_gather(self, shards: Shards, width: int) -> None:
-        slots = self._next_slots(shards[0][0].dtype, width)
-        pack(shards[self.rank], slots[self.rank])
-        self._meet(_PUBLISH, width)
-        for rank, shard in enumerate(shards):
-            if rank != self.rank:
-                unpack(slots[rank], shard)
+    def all_gather(self, shards: Sequence[Tensors], packings: Sequence[Packing]) -> None:
+        turn = self._turn = self._turn ^ 1
+        _copy(shards[self.rank], self._places(turn, self.rank, packings[self.rank]))
+        self._meet(_PUBLISH, packings[0].length)
+        for peer in self._peers:
+            _copy(self._places(turn, peer, packings[peer]), shards[peer])
 
     def close(self) -> None:
         self._pipes.close()
@@ -103,19 +124,28 @@ class SharedMemoryGroup(Group):
         fits = flat.nbytes <= self._slot_bytes
         return (flat,) if fits else flat.split(self._slot_bytes // flat.itemsize)
 
-    def _next_slots(self, dtype: torch.dtype, length: int, rows: int = 1) -> Sequence[torch.Tensor]:
+    def _next_slots(self, dtype: torch.dtype, length: int) -> Tensors:
         self._turn ^= 1
-        return self._views(self._turn, dtype, length, rows)
+        return self._views(self._turn, dtype, length)
 
     def _meet(self, operation: int, size: int) -> None:
         self._pipes.meet(size << 3 | operation)
 
 
-def _views(
-    memory: torch.Tensor, turn: int, dtype: torch.dtype, length: int, rows: int
-) -> Sequence[torch.Tensor]:
-    """For each rank in order, `rows` tensors of this length in its slot."""
-    # Outside inference mode, or a view made during validation could not be written in training.
-    with torch.inference_mode(False):
-        slots = memory[turn].view(dtype)
-        return [row for slot in slots for row in slot[: rows * length].view(rows, length)]
+# Views are made outside inference mode, or one from validation could not be written in training.
+@torch.inference_mode(False)
+def _views(memory: torch.Tensor, turn: int, dtype: torch.dtype, length: int) -> Tensors:
+    """The start of each rank's slot."""
+    return [slot[:length] for slot in memory[turn].view(dtype)]
+
+
+@torch.inference_mode(False)
+def _places(
+    memory: torch.Tensor, turn: int, rank: int, packing: Packing, start: int = 0
+) -> Tensors:
+    return packing.views(memory[turn, rank].view(packing.dtype)[start:])
+
+
+def _copy(parts: Tensors, places: Tensors) -> None:
+    for part, place in zip(parts, places, strict=True):
+        place.copy_(part)

@@ -29,20 +29,25 @@ class _Fetcher(Dataset[Piece]):
     def __init__(self, source: Source) -> None:
         self.users_dataset = source.dataset
         self._collate = source.collate
+        self._in_loader = source.needs_loader
         plain = _plain_tensors(source.dataset) if source.collate is default_collate else None
         self.tensors = plain[0] if plain else None
         self._rows = plain[1] if plain else None
 
     def own_keys(self, keys: Sequence[Any]) -> Any:
         """An epoch's keys as requests hold them: for plain tensors, an array of rows."""
-        return keys if self._rows is None or not keys else self._rows[np.asarray(keys)]
+        if self._rows is None or not keys:
+            return keys
+        rows = self._rows[np.asarray(keys)]
+        # A loader's subprocess would be sent the whole tensor with each slice.
+        return rows if self._in_loader else torch.from_numpy(rows)
 
     def __getitem__(self, request: _Request) -> Piece:
-        return Piece(self._load(request) if len(request.keys) else None, *request.piece[1:])
+        return Piece(self._load(request) if request.piece.size else None, *request.piece[1:])
 
     def _load(self, request: _Request) -> Any:
         if self.tensors is not None:
-            rows = torch.from_numpy(request.keys)
+            rows: Any = torch.from_numpy(request.keys) if self._in_loader else request.keys
             return [
                 tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
                 for tensor in self.tensors
@@ -76,7 +81,7 @@ class IndexedReader:
     def read(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[Piece]:
         requests = self.plan(seed, epoch, cursor)
         if not self._source.needs_loader:
-            return map(self._fetcher.__getitem__, requests)
+            return map(self._fetcher.__getitem__, _in_bursts(requests))
         if self._loader is None:
             self._loader = self._source.loader(self._fetcher, sampler=self._requests)
         self._requests.pending = requests
@@ -116,6 +121,11 @@ class IndexedReader:
         if bounds[-1] < len(keys) and not self._source.drop_last:
             bounds.append(len(keys))
         return keys, bounds
+
+
+def _in_bursts(requests: Iterator[_Request]) -> Iterator[_Request]:
+    """A step empties the processor's caches, so planning many in a row is far cheaper."""
+    return itertools.chain.from_iterable(iter(lambda: list(itertools.islice(requests, 64)), []))
 
 
 def _plain_tensors(dataset: Any) -> tuple[Sequence[torch.Tensor], np.ndarray] | None:
