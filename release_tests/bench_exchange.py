@@ -120,20 +120,19 @@ def main():
     parser.add_argument("--data", help="a folder with Fashion-MNIST")
     args = parser.parse_args()
     folder = fashion_mnist.locate(args.data)
-    fashion = "Fashion-MNIST, MLP 784-256-10"
+    fashion, tiny = "Fashion-MNIST, MLP 784-256-10", "MLP, 19 k parameters"
     work = {
         fashion: (lambda: models.mlp(784, 256, 10), lambda: fashion_mnist.load(folder, "train")),
-        "MLP, 19 k parameters": (lambda: models.mlp(64, 256, 10), noise((64,), 100)),
+        tiny: (lambda: models.mlp(64, 256, 10), noise((64,), 100)),
         "small CNN, 207 k": (models.small_cnn, noise((1, 28, 28), 15)),
         "MLP, 1.9 M": (lambda: models.mlp(784, 1024, 1024, 10), noise((784,), 15)),
         "small ResNet, 78 k": (models.small_resnet, noise((1, 28, 28), 5)),
     }
     common.start_ray(num_cpus=12)
     names = [*BY_HAND, *OURS]
-    results = {
-        name: contest(*each, names, rounds=9 if name == fashion else 41)
-        for name, each in work.items()
-    }
+    # The tiny model's step is mostly gloo's waiting, which varies by a quarter between rounds.
+    rounds = {fashion: 9, tiny: 201}
+    results = {name: contest(*each, names, rounds.get(name, 41)) for name, each in work.items()}
     common.print_table(
         ["ms a step", *names],
         [[name, *map(statistics.median, ms.values())] for name, (ms, _) in results.items()],

@@ -107,6 +107,7 @@ def plain_training(
 def flat(models):
     models = models if isinstance(models, list | tuple) else [models]
     values = [value for model in models for value in model.state_dict().values()]
+    values = [torch.view_as_real(value) if value.is_complex() else value for value in values]
     return torch.cat([value.detach().cpu().double().flatten() for value in values])
 
 

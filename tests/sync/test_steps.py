@@ -120,6 +120,21 @@ def test_one_flat_sum_learns_what_buckets_do_bit_for_bit(trainer, backend):
     assert_close(runs[0], weights(alone))
 
 
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+@pytest.mark.parametrize("way", [{}, BUCKETS, {"strategy": "ps"}])
+def test_complex_weights(trainer, backend, way):
+    class Magnitude(nn.Linear):
+        def __init__(self, config):
+            super().__init__(4, 1, dtype=torch.cfloat)
+
+        def forward(self, inputs):
+            return super().forward(inputs.cfloat()).abs()
+
+    run = trainer(model_creator=Magnitude, backend=backend, **way, **PLAIN)
+    run.train()
+    assert_close(run, plain_training(model_creator=Magnitude))
+
+
 def frozen_start(config):
     model = toys.mlp(config)
     model[0].requires_grad_(False)

@@ -71,7 +71,10 @@ class Group:
 
     def weighted_sum(self, flat: torch.Tensor, share: float) -> dist.Work | None:
         """Replaces `flat` by its weighted sum over the ranks. Returns any work to wait for."""
-        return dist.all_reduce(weigh(flat, share, out=flat), async_op=True)  # type: ignore[no-any-return]
+        weigh(flat, share, out=flat)
+        # The group's own method, as DDP calls it: the checks of dist.all_reduce show in a step.
+        world: Any = dist.group.WORLD
+        return world.allreduce([_as_real(flat)])  # type: ignore[no-any-return]
 
     def sum_parts(self, parts: Tensors, share: float, spare: Packed) -> Tensors:
         """The weighted sum of each part. It overwrites either that part or its place in `spare`."""
@@ -129,6 +132,10 @@ def weigh(values: torch.Tensor, share: float, out: torch.Tensor) -> torch.Tensor
 def weigh_parts(parts: Tensors, share: float, places: Tensors) -> None:
     for part, place in zip(parts, places, strict=True):
         weigh(part, share, out=place)
+
+
+def _as_real(values: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(values) if values.is_complex() else values
 
 
 def _pack(shard: Tensors, buffer: torch.Tensor) -> None:
