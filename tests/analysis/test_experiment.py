@@ -113,6 +113,7 @@ def test_the_lineage_follows_the_weights(pbt):
         load_experiment(pbt).lineage("e")
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_moved_killed_or_remote_folder_loads(pbt, tmp_path):
     expected = load_experiment(pbt).history
     moved = pbt.rename(tmp_path / "moved ü")
@@ -128,6 +129,43 @@ def test_a_moved_killed_or_remote_folder_loads(pbt, tmp_path):
     assert killed.trials.set_index("trial_id")["status"]["a"] == "UNKNOWN"
     Sweep(moved).stint("a", {"lr": 0.1}, [0.55], first=5)
     assert len(load_experiment(moved).history) == len(expected) + 1
+
+
+@pytest.mark.parametrize("end", [b"\r\n", b"\r"])
+def test_other_line_ends_and_a_byte_order_mark_change_nothing(pbt, end):
+    expected = load_experiment(pbt).history
+    for file in pbt.glob("*/*.jsonl"):
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", end))
+    pd.testing.assert_frame_equal(load_experiment(pbt).history, expected)
+
+
+@pytest.mark.parametrize(
+    ("number", "old", "new", "kept"),
+    [
+        (3, "1.5", "?", [1.4, 0.5, 0.1]),
+        (4, "1.4", "?", [1.5, 0.5, 0.1]),
+        (7, '"trial_id": "b",', "", [1.5, 1.4, 0.1]),
+        (9, "0.1,", "?,", [1.5, 1.4, 0.5]),
+        (8, '"time_s": 0.1', '"time_s": "0.1"', [1.5, 1.4, 0.5, 0.1]),
+        (8, '"iteration"', '"other"', [1.5, 1.4, 0.5, 0.1]),
+        (2, '"format": 1', '"format": "1"', [0.5, 0.1]),
+        (6, '"lr": 0.08', '"lr": ?', [1.5, 1.4]),
+        (6, '"parent"', '"other"', [1.5, 1.4]),
+        (6, '"start"', '"strat"', [1.5, 1.4]),
+    ],
+)
+def test_a_damaged_line_is_named_and_no_row_gets_another_config(pbt, number, old, new, kept):
+    file = pbt / "trial_b" / "tune_sgd_history.jsonl"
+    lines = file.read_text().split("\n")
+    lines[number - 1] = lines[number - 1].replace(old, new)
+    file.write_text("\n".join(lines))
+    with pytest.warns(UserWarning, match="trial_b") as caught:
+        rows = load_experiment(pbt).history.query("trial_id == 'b'")
+    said = [str(each.message) for each in caught]
+    assert f"damaged line {number} of" in said[0]
+    assert ("Left out 2 results" in said[-1]) == (len(kept) == 2)
+    assert rows["val_loss"].tolist() == kept
+    assert rows["config/lr"].tolist() == [0.5 if loss > 1 else 0.08 for loss in kept]
 
 
 def test_a_store_that_cannot_append_gets_every_row(tmp_path):
@@ -168,9 +206,6 @@ def test_bad_questions(pbt, tmp_path):
     with pytest.raises(TuneSGDError, match=r"not a Tune experiment\. Did you mean .*été 2026"):
         load_experiment(tmp_path)
     file = pbt / "trial_a" / "tune_sgd_history.jsonl"
-    file.write_text(file.read_text().replace('"val_loss": 0.9', '"val_loss": ?'))
-    with pytest.warns(UserWarning, match="damaged line 3 of trial_a"):
-        load_experiment(pbt)
     file.write_text(file.read_text().replace('"format": 1', '"format": 2'))
     with pytest.raises(TuneSGDError, match="Upgrade"):
         load_experiment(pbt)

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import re
-import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +11,7 @@ import pandas as pd
 
 from tune_sgd import history
 from tune_sgd.analysis.folder import Folder, TrialFolder
-from tune_sgd.errors import TuneSGDError
+from tune_sgd.analysis.lines import lines_of
 from tune_sgd.metrics import is_score
 
 #: A dict takes many times the memory of a frame's row, so they are converted as they come.
@@ -61,10 +57,9 @@ def read_records(folder: Folder) -> Records:
     total = 0
     for trial in sorted(folder.trials, key=lambda t: t.state.get("trial_id", t.name)):
         stint, saved = None, {}
-        for line in _lines(folder, trial):
+        for line in lines_of(folder, trial):
             event = line.get(history.EVENT)
             if event == "start":
-                _check_format(line, folder)
                 config, parent = history.decode(line["config"]), origin_of(line["parent"])
                 stint = records.stints[line["stint"]] = Stint(
                     line["trial_id"], config, parent, total
@@ -72,7 +67,7 @@ def read_records(folder: Folder) -> Records:
             elif event == "checkpoint":
                 saved[line["name"]] = origin_of(line["of"])
                 records.saving_s += line["time_s"]
-            elif event is None and stint is not None:
+            elif stint is not None:
                 rows.append(line)
                 stint.count += 1
                 total += 1
@@ -101,60 +96,6 @@ def config_frame(configs: list[dict[str, Any]]) -> pd.DataFrame:
 
     rows = [{k: shown(v) for k, v in history.hyperparameters(c).items()} for c in configs]
     return pd.DataFrame(rows, index=range(len(rows))).add_prefix("config/")
-
-
-def _lines(folder: Folder, trial: TrialFolder) -> Iterator[dict[str, Any]]:
-    names = [
-        n for n in trial.entries if n.startswith(history.PREFIX) and n.endswith(history.SUFFIX)
-    ]
-    if names:
-        for name in names:
-            yield from _parse(folder, trial, name)
-    elif "result.json" in trial.entries:
-        # A trial of some other trainable.
-        config = None
-        for number, row in enumerate(_parse(folder, trial, "result.json")):
-            own = row.pop("config", {})
-            if own != config:
-                config = own
-                start = {"stint": f"{trial.name}/{number}", "trial_id": row.get("trial_id")}
-                yield {history.EVENT: "start", "format": 1, "config": own, "parent": None, **start}
-            yield row
-
-
-def _parse(folder: Folder, trial: TrialFolder, name: str) -> Iterator[dict[str, Any]]:
-    lines = folder.read(trial.name, name).decode("utf-8-sig", errors="replace").split("\n")
-    # As one document, if it is whole, the rows share their keys and parse much faster.
-    with contextlib.suppress(ValueError):
-        whole = json.loads(f"[{','.join(filter(str.strip, lines))}]")
-        yield from (record for record in whole if isinstance(record, dict))
-        return
-    for number, line in enumerate(lines):
-        if not line or line.isspace():
-            continue
-        try:
-            record = json.loads(line)
-        except ValueError:
-            record = None
-        if isinstance(record, dict):
-            yield record
-        elif (
-            number + 1 < len(lines)
-            and history.EVENT not in lines[number + 1]
-            and lines[number + 1].strip()
-        ):
-            # A line that a kill cut short is the last, or comes before a start. This is not one.
-            warnings.warn(
-                f"Skipped the damaged line {number + 1} of {trial.name}/{name}.", stacklevel=1
-            )
-
-
-def _check_format(start: dict[str, Any], folder: Folder) -> None:
-    if start["format"] > history.FORMAT_VERSION:
-        raise TuneSGDError(
-            f"{folder.location} has history format {start['format']}, newer than the format "
-            f"{history.FORMAT_VERSION} that this version reads. Upgrade tune_sgd."
-        )
 
 
 def _summary(folder: Folder, trial: TrialFolder, last: Stint | None) -> dict[str, Any]:

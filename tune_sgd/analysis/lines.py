@@ -1,0 +1,122 @@
+"""The lines of a trial's history. Those that are damaged are named, and left out."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from tune_sgd import history
+from tune_sgd.analysis.folder import Folder, TrialFolder
+from tune_sgd.errors import TuneSGDError
+
+Line = dict[str, Any]
+_RESULT = {"trial_id": str, "training_iteration": (int, float)}
+_START = {"format": int, "stint": str, "trial_id": str, "config": dict}
+_CHECKPOINT = {"name": str, "time_s": (int, float)}
+_ORIGIN = {"stint": str, "iteration": (int, float)}
+
+
+def lines_of(folder: Folder, trial: TrialFolder) -> Iterator[Line]:
+    """Each has the fields of its kind, and each result follows the start of its own stint."""
+    names = [
+        n for n in trial.entries if n.startswith(history.PREFIX) and n.endswith(history.SUFFIX)
+    ]
+    if names:
+        yield from _history(folder, trial, names)
+    elif "result.json" in trial.entries:
+        yield from _another_trainables(folder, trial)
+
+
+def _history(folder: Folder, trial: TrialFolder, names: list[str]) -> Iterator[Line]:
+    started, orphans = False, 0
+    for name in names:
+        for line in _parse(folder, trial, name):
+            if isinstance(line, str):
+                # What follows a damaged start would pass for rows of the config before it.
+                started = started and '"start"' not in line and '"parent"' not in line
+                continue
+            event = line.get(history.EVENT)
+            started = started or event == "start"
+            if started:
+                yield line
+            elif event is None:
+                orphans += 1
+    if orphans:
+        warnings.warn(
+            f"Left out {orphans} results of {trial.name}, because the start line that holds their "
+            "config is damaged or missing. Restore its history from a copy.",
+            stacklevel=1,
+        )
+
+
+def _another_trainables(folder: Folder, trial: TrialFolder) -> Iterator[Line]:
+    config = None
+    for number, row in enumerate(_parse(folder, trial, "result.json")):
+        if isinstance(row, str):
+            continue
+        own = row.pop("config", {})
+        if own != config:
+            config = own
+            start = {"stint": f"{trial.name}/{number}", "trial_id": row["trial_id"]}
+            yield {history.EVENT: "start", "config": own, "parent": None, **start}
+        yield row
+
+
+def _parse(folder: Folder, trial: TrialFolder, name: str) -> list[Line | str]:
+    """A line that is damaged stays text."""
+    content = folder.read(trial.name, name)
+    texts = [text.decode("utf-8-sig", errors="replace") for text in content.splitlines()]
+    # As one document, if it is whole, the rows share their keys and parse much faster.
+    with contextlib.suppress(ValueError):
+        whole: list[Any] = json.loads(f"[{','.join(filter(str.strip, texts))}]")
+        if all(_is_sound(line, folder) for line in whole):
+            return whole
+    lines: list[Line | str] = []
+    for number, text in enumerate(texts, 1):
+        if not text.strip():
+            continue
+        with contextlib.suppress(ValueError):
+            if _is_sound(line := json.loads(text), folder):
+                lines.append(line)
+                continue
+        lines.append(text)
+        # A line that a kill cut short has no line end, unless the next start has added one.
+        is_cut = '"start"' in texts[number] if number < len(texts) else content[-1] not in b"\r\n"
+        if not is_cut:
+            warnings.warn(
+                f"Skipped the damaged line {number} of {trial.name}/{name}.", stacklevel=1
+            )
+    return lines
+
+
+def _is_sound(line: Any, folder: Folder) -> bool:
+    if not isinstance(line, dict):
+        return False
+    event = line.get(history.EVENT)
+    if event == "start":
+        _check_format(line, folder)
+        return _has(line, _START) and _has_origin(line, "parent")
+    if event == "checkpoint":
+        return _has(line, _CHECKPOINT) and _has_origin(line, "of")
+    return event is None and _has(line, _RESULT)
+
+
+def _has(value: Any, fields: dict[str, Any]) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(value.get(name), kind) for name, kind in fields.items()
+    )
+
+
+def _has_origin(line: Line, name: str) -> bool:
+    return name in line and (line[name] is None or _has(line[name], _ORIGIN))
+
+
+def _check_format(start: Line, folder: Folder) -> None:
+    if isinstance(start.get("format"), int) and start["format"] > history.FORMAT_VERSION:
+        raise TuneSGDError(
+            f"{folder.location} has history format {start['format']}, newer than the format "
+            f"{history.FORMAT_VERSION} that this version reads. Upgrade tune_sgd."
+        )
