@@ -132,19 +132,15 @@ def main():
     names = [*BY_HAND, *OURS]
     # The tiny model's step is mostly gloo's waiting, which varies by a quarter between rounds.
     rounds = {fashion: 9, tiny: 201}
-    results = {name: contest(*each, names, rounds.get(name, 41)) for name, each in work.items()}
-    common.print_table(
-        ["ms a step", *names],
-        [[name, *map(statistics.median, ms.values())] for name, (ms, _) in results.items()],
-    )
-    common.print_table(
-        ["MiB a replica", *names], [[name, *mib.values()] for name, (_, mib) in results.items()]
-    )
-
-    ms = results[fashion][0]
-    common.target("Fashion-MNIST, gloo / default", ratio(ms, "gloo", "shm"), least=2)
-    common.target("Fashion-MNIST, gloo / ps", ratio(ms, "gloo", "ps"), least=2.5)
-    for name, (ms, _) in results.items():
+    for name, each in work.items():
+        ms, mib = contest(*each, names, rounds.get(name, 41))
+        common.print_table(
+            [name, *names],
+            [["ms a step", *map(statistics.median, ms.values())], ["MiB a replica", *mib.values()]],
+        )
+        if name == fashion:
+            common.target("Fashion-MNIST, gloo / default", ratio(ms, "gloo", "shm"), least=2)
+            common.target("Fashion-MNIST, gloo / ps", ratio(ms, "gloo", "ps"), least=2.5)
         common.target(f"{name}, gloo / the slower of shm and ps", least_gain(ms), least=1)
         common.target(f"{name}, gloo / plain DDP", ratio(ms, "gloo", "plain DDP"), most=1.05)
     ms, _ = contest(*work[fashion], list(OURS), rounds=3, num_workers=4)
