@@ -1,3 +1,4 @@
+import itertools
 import os
 import signal
 import stat
@@ -15,6 +16,7 @@ from tests.faults import too_small
 from tests.toys import PLAIN, assert_close, plain_training
 from tune_sgd import ReplicaError, SettingsError, TrainingOperator
 from tune_sgd.sync import segment
+from tune_sgd.sync.shards import Exchange, deal
 
 
 def values_of(rank, length, dtype):
@@ -54,6 +56,42 @@ def test_values_of_any_size_are_gathered_and_broadcast(trainer, backend):
 
     expected = ([0, 5000, 10000], [0, 1, 2], True, True, 3)
     assert trainer(3, backend=backend).apply_all_operators(exchange) == [expected] * 3
+
+
+@pytest.mark.parametrize(("num_workers", "laggard"), [(2, 0), (2, 1), (3, 1)])
+def test_a_rank_that_runs_ahead_overwrites_nothing_unread(trainer, num_workers, laggard):
+    length = 10 * num_workers
+
+    def make_every_three_calls(operator):
+        group, wrong = operator._tune_sgd.group, []
+        meet = group._meet
+        if group.rank == laggard:
+            group._meet = lambda *args: (meet(*args), time.sleep(0.002))
+        (round_,) = deal({0: length}, group.size, length)
+        exchanges = {name: Exchange(round_, torch.float32, group) for name in "ab"}
+        calls = ["average a", "publish a", "average b", "publish b", "sum", "broadcast"]
+        for count, call in enumerate(itertools.chain(*itertools.product(calls, repeat=3))):
+            ranks = torch.arange(group.size * length).view(group.size, -1).float() + 100 * count
+            found, expected = ranks[group.rank].clone(), ranks.sum(0)
+            exchange = exchanges.get(call.split()[-1])
+            if call == "sum":
+                group.weighted_sum(found, 1)
+            elif call == "broadcast":
+                group.broadcast([found])
+                expected = ranks[0]
+            elif call.startswith("average"):
+                exchange.average([found], 1, group)
+                (found,) = exchange.averages.values()
+                expected = expected.chunk(group.size)[group.rank]
+            else:
+                exchange.point_at([found])
+                exchange.publish(group)
+                expected = torch.cat([row.chunk(group.size)[r] for r, row in enumerate(ranks)])
+            wrong += [] if torch.equal(found, expected) else [(count, call)]
+        group._meet = meet
+        return wrong
+
+    assert trainer(num_workers).apply_all_operators(make_every_three_calls) == [[]] * num_workers
 
 
 def mapped_segments():

@@ -15,7 +15,7 @@ from tune_sgd.sync.packing import Packed, Packing
 #: Larger tensors pass through in pieces, so the segment's size does not depend on the model.
 _SLOT_BYTES = 1 << 20
 _MOST_BYTES = 16 << 20
-_GATHER, _BROADCAST, _SUM, _SCATTER, _PUBLISH = range(5)
+_GATHER, _BROADCAST, _SUM, _SCATTER, _PUBLISH, _ANSWER = range(6)
 
 
 class SharedMemoryGroup(Group):
@@ -40,6 +40,8 @@ class SharedMemoryGroup(Group):
         self._places = functools.lru_cache(1024)(functools.partial(_places, memory))
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._turn = 0
+        #: The packings of the `reduce_scatter` that used the slots last, if one did.
+        self._scattered: Sequence[Packing] | None = None
 
     def weighted_sum(self, flat: torch.Tensor, share: float) -> dist.Work | None:
         if flat.is_sparse:
@@ -70,8 +72,8 @@ class SharedMemoryGroup(Group):
     def reduce_scatter(
         self, shards: Sequence[Tensors], packings: Sequence[Packing], share: float, out: Packed
     ) -> None:
-        turn = self._turn = self._turn ^ 1
-        rank, width = self.rank, packings[0].length
+        turn, rank, width = self._next_turn(), self.rank, packings[0].length
+        self._scattered = packings
         for peer in self._peers:
             weigh_parts(shards[peer], share, self._places(turn, rank, packings[peer], peer * width))
         self._meet(_SCATTER, width)
@@ -87,7 +89,10 @@ class SharedMemoryGroup(Group):
             sums, share = out.parts, 1
 
     def all_gather(self, shards: Sequence[Tensors], packings: Sequence[Packing]) -> None:
-        turn = self._turn = self._turn ^ 1
+        if self.size == 2 and packings is self._scattered:
+            self._answer_scatter(shards, packings)
+            return
+        turn = self._next_turn()
         _copy(shards[self.rank], self._places(turn, self.rank, packings[self.rank]))
         self._meet(_PUBLISH, packings[0].length)
         for peer in self._peers:
@@ -108,6 +113,17 @@ class SharedMemoryGroup(Group):
             if self.rank:
                 piece.copy_(slot)
 
+    def _answer_scatter(self, shards: Sequence[Tensors], packings: Sequence[Packing]) -> None:
+        """Each of two ranks writes over what it has just read, so a step touches half the memory.
+
+        Each then reads only its own slot, which leaves this same set free for the next call.
+        """
+        turn, rank, peer, width = self._turn, self.rank, 1 - self.rank, packings[0].length
+        _copy(shards[rank], self._places(turn, peer, packings[rank], rank * width))
+        self._meet(_ANSWER, width)
+        _copy(self._places(turn, rank, packings[peer], peer * width), shards[peer])
+        self._next_turn()
+
     def _add_up(self, slots: Sequence[torch.Tensor], out: torch.Tensor) -> None:
         self._meet(_SUM, out.nbytes)
         if self.size == 2:
@@ -125,8 +141,12 @@ class SharedMemoryGroup(Group):
         return (flat,) if fits else flat.split(self._slot_bytes // flat.itemsize)
 
     def _next_slots(self, dtype: torch.dtype, length: int) -> Tensors:
+        return self._views(self._next_turn(), dtype, length)
+
+    def _next_turn(self) -> int:
         self._turn ^= 1
-        return self._views(self._turn, dtype, length)
+        self._scattered = None
+        return self._turn
 
     def _meet(self, operation: int, size: int) -> None:
         self._pipes.meet(size << 3 | operation)
