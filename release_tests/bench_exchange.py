@@ -131,7 +131,7 @@ def main():
     common.start_ray(num_cpus=12)
     names = [*BY_HAND, *OURS]
     # The tiny model's step is mostly gloo's waiting, which varies by a quarter between rounds.
-    rounds = {fashion: 9, tiny: 201}
+    rounds = {fashion: 21, tiny: 201}
     for name, each in work.items():
         ms, mib = contest(*each, names, rounds.get(name, 41))
         common.print_table(
