@@ -131,14 +131,24 @@ def test_a_failed_start_leaves_nothing(big_ray):
     assert wait_until(lambda: not leftovers())
 
 
-def test_ctrl_c_leaves_nothing(big_ray, tmp_path):
+@pytest.mark.parametrize(
+    ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGUSR1, InterruptedError)]
+)
+def test_ctrl_c_or_a_raising_handler_leaves_nothing(big_ray, request, number, error):
     driver = os.getpid()
+
+    def handle(*_):
+        raise error
+
+    # Set even for SIGINT, which a shell's background job inherits as ignored.
+    inherited = signal.signal(number, handle)
+    request.addfinalizer(lambda: signal.signal(number, inherited))
 
     def interrupt(config):
         class Interrupting(toys.Stream):
             def __iter__(self):
                 if os.environ["RANK"] == "0":
-                    os.kill(driver, signal.SIGINT)
+                    os.kill(driver, number)
                 while True:
                     yield from super().__iter__()
 
@@ -146,7 +156,7 @@ def test_ctrl_c_leaves_nothing(big_ray, tmp_path):
 
     settings = REGRESSION | {"data_creator": interrupt, "dataloader_config": {"num_workers": 1}}
     run = PyTorchTrainer(**settings, num_workers=2)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(error):
         run.train()
     assert wait_until(lambda: not leftovers())
 

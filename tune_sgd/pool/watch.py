@@ -20,6 +20,7 @@ GRACE_S = 5.0
 #: How long to wait for other ranks' errors, one of which may have come first.
 _SETTLE_S = 0.25
 _PROBE_S = 2.0
+_WAKE_S = 1.0
 
 
 def collect(
@@ -44,13 +45,12 @@ def collect(
     values: dict[int, Any] = {}
     failures: dict[int, Failure] = {}
     while pending:
-        left = None if deadline == math.inf else max(0.0, deadline - time.monotonic())
-        ready, _ = ray.wait(list(pending), timeout=left)
-        if not ready:
+        ready = _first_ready(list(pending), deadline)
+        if ready is None:
             break
-        rank = pending.pop(ready[0])
+        rank = pending.pop(ready)
         try:
-            value = ray.get(ready[0])
+            value = ray.get(ready)
         except RayTaskError as error:
             value = Failure("code", str(error.cause), str(error), socket.gethostname(), time.time())
         except RayError as error:
@@ -67,6 +67,19 @@ def collect(
         return [values[rank] for rank in range(len(refs))]
     on_trouble()
     raise _blame(members, failures, sorted(pending.values()), limit)
+
+
+def _first_ready(refs: list[ray.ObjectRef[Any]], deadline: float) -> ray.ObjectRef[Any] | None:
+    # Ray keeps the error of a signal's handler (an alarm's, say) until its wait is over, and then
+    # wraps it in a SystemError. So each wait is short.
+    while True:
+        left = max(0.0, deadline - time.monotonic())
+        try:
+            ready, _ = ray.wait(refs, timeout=min(left, _WAKE_S))
+        except SystemError as error:
+            raise error.__cause__ or error from None
+        if ready or left <= _WAKE_S:
+            return ready[0] if ready else None
 
 
 def _blame(
