@@ -93,7 +93,9 @@ class Group:
         rows = out.flat.new_zeros(self.size, len(out.flat))
         for row, shard in zip(rows, shards, strict=True):
             _pack(shard, row)
-        _reduce_scatter(out.flat, weigh(rows, share, out=rows).view(-1))
+        weigh(rows, share, out=rows)
+        # Older torch passes complex values on to gloo, which refuses them.
+        _reduce_scatter(_as_real(out.flat), _as_real(rows.view(-1)))
 
     def all_gather(self, shards: Sequence[Tensors], packings: Sequence[Packing]) -> None:
         """Fills each other rank's shard with that rank's values."""
