@@ -8,6 +8,8 @@ LOCAL := $(BIN)/python release_tests/local_ray.py
 MOSAIC_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tune_sgd/venv-mosaic
 MOSAIC_STAMP := $(MOSAIC_VENV)/.installed-$(firstword $(shell cat setup.py constraints-mosaic.txt | cksum))
 
+TORCH_TESTS := $(addprefix tests/,checkpoint data distributed runners settings strategies training)
+
 .PHONY: demo test test-mosaic bench release soak lint docs clean
 
 demo: $(VENV)/.installed
@@ -21,7 +23,7 @@ test: $(VENV)/.installed
 # The core's quick tests run here too, as the check of the older torch.
 test-mosaic: $(MOSAIC_STAMP)
 	$(MOSAIC_VENV)/bin/python -m pytest tests/mosaic $(ARGS)
-	$(MOSAIC_VENV)/bin/python -m pytest -m 'not ray' tests/replica tests/sync tests/test_*.py $(ARGS)
+	$(MOSAIC_VENV)/bin/python -m pytest -m 'not ray' $(TORCH_TESTS) $(ARGS)
 
 bench: $(VENV)/.installed
 	status=0; for script in release_tests/bench_*.py; do $(BIN)/python $$script || status=1; done; exit $$status
@@ -38,6 +40,7 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: $(VENV)/.installed
 	$(BIN)/sphinx-build -q -W -b html docs build/docs

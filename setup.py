@@ -36,6 +36,7 @@ setup(
         "dev": [
             *TEST,
             "build",
+            "import-linter",
             "mypy",
             "optuna",
             "optuna-integration",

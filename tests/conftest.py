@@ -1,5 +1,9 @@
+import gc
 import os
+import shlex
+import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -23,6 +27,8 @@ else:
     settings.register_profile("quick", derandomize=True, deadline=None, database=None)
     settings.load_profile("quick")
 
+#: CPUs and GPUs are logical, so two cores can stand for many.
+BIG_RAY = {"num_cpus": 9, "num_gpus": 4, "_system_config": {"prestart_worker_first_driver": False}}
 _running = {}
 
 
@@ -31,7 +37,14 @@ def pytest_collection_modifyitems(items):
         if "start_ray" in item.fixturenames:
             item.add_marker(pytest.mark.ray)
     # Quick tests first, then those that share one Ray.
-    items.sort(key=lambda i: (bool(i.get_closest_marker("ray")), "big_ray" not in i.fixturenames))
+    items.sort(key=_ray_needed)
+
+
+def _ray_needed(item):
+    if not item.get_closest_marker("ray"):
+        return 0
+    kinds = enumerate(["big_ray", "any_trainer", "small_ray"], 1)
+    return next((place for place, kind in kinds if kind in item.fixturenames), 4)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -46,8 +59,34 @@ def _pickle_tests_by_value(request):
         ray.cloudpickle.register_pickle_by_value(request.module)
 
 
+def pytest_collection_finish():
+    # Replicas in this process collect garbage at each build, which would visit every import.
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
-def start_ray():
+def worker_server():
+    """The folder of the server that forks Ray's workers, and the options that make Ray use it."""
+    script = str(ROOT / "tests" / "worker_server.py")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen([sys.executable, script, folder], stdin=subprocess.PIPE),
+    ):
+        assert wait_until(Path(folder, "socket").exists)
+        command = shlex.join([sys.executable, "-S", script, folder])
+        yield Path(folder), {"runtime_env": {"py_executable": command}}
+
+
+@pytest.fixture
+def cold_workers(worker_server):
+    """Ray's new workers are fresh processes, as they are for users."""
+    (flag := worker_server[0] / "cold").touch()
+    yield
+    flag.unlink()
+
+
+@pytest.fixture(scope="session")
+def start_ray(worker_server):
     """Gives a Ray with these options, keeping the one that runs if it is such. None stops it."""
     import ray
 
@@ -55,22 +94,19 @@ def start_ray():
         if _running.get("options") != options or not ray.is_initialized():
             ray.shutdown()
             if options is not None:
-                ray.init(address="local", include_dashboard=False, **options)
+                ray.init(address="local", include_dashboard=False, **worker_server[1], **options)
             _running["options"] = options
 
     yield start
     ray.shutdown()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def big_ray(start_ray):
-    """CPUs and GPUs are logical, so two cores can stand for many."""
-    start_ray(
-        {"num_cpus": 9, "num_gpus": 4, "_system_config": {"prestart_worker_first_driver": False}}
-    )
+    start_ray(BIG_RAY)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def small_ray(start_ray):
     start_ray({"num_cpus": 2, "num_gpus": 0})
 
@@ -102,6 +138,15 @@ def wait_until(condition, limit_s=30):
     while not (met := condition()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return met
+
+
+@pytest.fixture
+def no_actors(monkeypatch):
+    """Puts every trainer's replicas in plain processes, for code that names the public class."""
+    from tests.quick_trainer import OnProcesses
+    from tune_sgd.base_trainer import BaseTrainer
+
+    monkeypatch.setattr(BaseTrainer, "_launcher_class", vars(OnProcesses)["_launcher_class"])
 
 
 @pytest.fixture(autouse=True)

@@ -1,17 +1,16 @@
-"""The real fronts, replicas and back ends, with plain processes in place of Ray's actors."""
+"""The real fronts, pools and back ends, with plain processes in place of Ray's actors."""
 
-from tests.processes import ProcessPool
 from tune_sgd import DistributedSGD, PyTorchTrainer
+from tune_sgd.pool.launchers import processes
+
+# Tests are pickled by value, and name these. One that is not installed is passed over.
+processes.PRELOAD += ["pytest", "composer", "tune_sgd.pool.launchers.ray_objects"]
 
 
 class OnProcesses:
-    def _check_room(self, replicas):
-        pass
-
-    def _new_pool(self, settings):
-        if not settings.num_workers:
-            return super()._new_pool(settings)
-        return ProcessPool(self._worker_class, settings, self._hook)
+    @staticmethod
+    def _launcher_class():
+        return processes.ProcessLauncher
 
 
 class QuickTrainer(OnProcesses, PyTorchTrainer):
@@ -20,3 +19,8 @@ class QuickTrainer(OnProcesses, PyTorchTrainer):
 
 class QuickSGD(OnProcesses, DistributedSGD):
     pass
+
+
+def iterate(trainer, steps=None):
+    """One result, as a trial with these settings would report it."""
+    return trainer._session.change(lambda runner: runner.loop.iterate(steps, None))[0]

@@ -30,13 +30,13 @@ def test_the_readme_shows_the_demo():
     assert textwrap.indent(code, "   ") in (ROOT / "README.rst").read_text()
 
 
-def test_the_gan_learns_the_ring(big_ray):
+def test_the_gan_learns_the_ring(no_actors):
     radii = example("gan.py")["main"]([])
     assert radii.mean() == pytest.approx(2, abs=0.3)
     assert radii.std() < 0.5
 
 
-def test_the_text_classifier_learns(big_ray, tmp_path):
+def test_the_text_classifier_learns(no_actors, tmp_path):
     transformers = pytest.importorskip("transformers")
     script = example("text_classifier.py")
     words = sorted({word for text in script["toy_reviews"]()["text"] for word in text.split()})

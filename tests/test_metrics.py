@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tune_sgd.metrics import Total, merge_loop_results, merge_totals, stand_ins
+from tune_sgd.metrics import Total, merge_loop_results, merge_totals, sentinel_values
 
 REPORTS = st.lists(
     st.tuples(st.floats(-100, 100), st.integers(1, 9), st.integers(0, 3)), min_size=1, max_size=20
@@ -36,7 +36,7 @@ def test_loop_results_are_averaged_by_samples():
     assert type(merged["n"]) is int
 
 
-def test_stand_ins_are_the_worst_finite_values():
-    values = stand_ins(["train_g_loss", "val_accuracy", "val_f1", "val_other"], {"f1": -1.0})
+def test_sentinel_values_are_the_worst_finite_values():
+    values = sentinel_values(["train_g_loss", "val_accuracy", "val_f1", "val_other"], {"f1": -1.0})
     assert math.isnan(values.pop("val_other"))
     assert values == {"train_g_loss": 1e30, "val_accuracy": 0.0, "val_f1": -1.0}

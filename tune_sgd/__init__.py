@@ -1,7 +1,5 @@
 """Ray Tune trials that are distributed PyTorch trainings."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -11,28 +9,17 @@ if TYPE_CHECKING:
     from tune_sgd.analysis.experiment import load_experiment
     from tune_sgd.checkpoint import load_model
     from tune_sgd.distributed_sgd import DistributedSGD
-    from tune_sgd.replica.operator import TrainingOperator
     from tune_sgd.trainer import PyTorchTrainer
+    from tune_sgd.training.operator import TrainingOperator
     from tune_sgd.trial.loggers import loggers
     from tune_sgd.trial.pbt import PopulationBasedTraining
     from tune_sgd.trial.pytorch import PyTorchTrainable
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "CheckpointError",
-    "DistributedSGD",
-    "PopulationBasedTraining",
-    "PyTorchTrainable",
-    "PyTorchTrainer",
-    "ReplicaError",
-    "SettingsError",
-    "TrainingOperator",
-    "TuneSGDError",
-    "load_experiment",
-    "load_model",
-    "loggers",
-]
+__all__ = ["CheckpointError", "ReplicaError", "SettingsError", "TuneSGDError"]
+__all__ += ["DistributedSGD", "PyTorchTrainable", "PyTorchTrainer", "TrainingOperator"]
+__all__ += ["PopulationBasedTraining", "load_experiment", "load_model", "loggers"]
 
 # Imported on first use: torch and ray.tune take seconds, and most processes need only one of them.
 _HOMES = {
@@ -40,7 +27,7 @@ _HOMES = {
     "PopulationBasedTraining": "trial.pbt",
     "PyTorchTrainable": "trial.pytorch",
     "PyTorchTrainer": "trainer",
-    "TrainingOperator": "replica.operator",
+    "TrainingOperator": "training.operator",
     "load_experiment": "analysis.experiment",
     "load_model": "checkpoint",
     "loggers": "trial.loggers",

@@ -1,7 +1,5 @@
 """The tune-sgd command."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 import warnings
@@ -44,9 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--metric", help="default: the sweep's own, else val_loss")
     report.add_argument("--mode", choices=["min", "max"], help="default: by the metric's name")
     report.add_argument("--output", type=Path, metavar="FILE", help="default: DIR/report.html")
-    export.add_argument(
-        "output", type=Path, metavar="FILE", help="a name ending in .csv or .parquet"
-    )
+    export.add_argument("output", type=Path, metavar="FILE", help="ending in .csv or .parquet")
     return parser
 
 

@@ -1,33 +1,23 @@
 """`DistributedSGD`: synchronous SGD one step at a time, for a driver that owns the loop."""
 
-from __future__ import annotations
-
-import dataclasses
 import os
 import pickle
-import secrets
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
+from tune_sgd.base_trainer import BaseTrainer
+from tune_sgd.data.batches import compacted, count_samples, slice_batch
 from tune_sgd.errors import SettingsError
-from tune_sgd.pool.front import Front
-from tune_sgd.pool.shipping import SharedParcel
-from tune_sgd.replica import STEPWISE_WORKER
-from tune_sgd.replica.batches import compacted, count_samples, slice_batch
-from tune_sgd.settings import Layer, check_count, resolve
-from tune_sgd.settings.checks import CHECKS, accepts, check_flag, function_of
+from tune_sgd.runners.stepwise.settings import StepwiseSettings
+from tune_sgd.settings.checks import accepts, check_count, check_flag
+from tune_sgd.settings.declaration import declarations
+from tune_sgd.settings.sources import SettingsSource
 
-_SHARED = (
-    *("optimizer_creator", "config", "seed", "initialization_hook", "precision", "max_grad_norm"),
-    *("num_workers", "use_gpu", "resources_per_worker", "strategy", "backend", "grad_shard_bytes"),
-    *("find_unused_parameters", "max_retries", "timeout_s", "start_timeout_s"),
-)
-_CHECKS = {name: CHECKS[name] for name in _SHARED} | {
-    "model_creator": function_of("worker_idx", "device_idx")
-}
+if TYPE_CHECKING:
+    from tune_sgd.runners.stepwise.runner import StepwiseRunner  # noqa: F401
 
 
-class DistributedSGD(Front):
+class DistributedSGD(BaseTrainer["StepwiseRunner"]):
     """Runs one replica for each device of each worker. A worker's devices share a machine.
 
     Args:
@@ -39,9 +29,8 @@ class DistributedSGD(Front):
         strategy: "ps" or "ddp".
         grad_shard_bytes: The largest chunk of gradients that travels at once.
         optimizer_creator: `f(model, config)`. By default, SGD at `config.get("lr", 0.01)`.
-        **settings: `config`, `seed`, `initialization_hook`, `precision`, `max_grad_norm`,
-            `resources_per_worker` (for each device), `backend`, `find_unused_parameters`,
-            `max_retries`, `timeout_s` and `start_timeout_s`.
+
+    The other keywords are as in docs/settings.rst. `resources_per_worker` is for each device.
     """
 
     def __init__(
@@ -53,22 +42,26 @@ class DistributedSGD(Front):
         strategy: str = "ps",
         grad_shard_bytes: int | None = None,
         optimizer_creator: Callable[..., Any] | None = None,
-        **settings: Any,
+        *,
+        config: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        initialization_hook: Callable[[], Any] | None = None,
+        precision: str | None = None,
+        max_grad_norm: float | None = None,
+        find_unused_parameters: bool | None = None,
+        resources_per_worker: Mapping[str, float] | None = None,
+        backend: str | None = None,
+        max_retries: int | None = None,
+        timeout_s: float | None = None,
+        start_timeout_s: float | None = None,
+        **others: Any,
     ) -> None:
+        given = {name: v for name, v in locals().items() if name in declarations(StepwiseSettings)}
         devices = check_count("devices_per_worker", devices_per_worker)
-        self._replicas = check_count("num_workers", num_workers) * devices
-        keywords = {
-            "model_creator": model_creator,
-            "optimizer_creator": optimizer_creator,
-            "num_workers": self._replicas,
-            "use_gpu": check_flag("gpu", gpu),
-            "strategy": strategy,
-            "grad_shard_bytes": grad_shard_bytes,
-        }
-        layer = Layer.from_keywords(keywords | settings, _CHECKS).sealed(SharedParcel)
-        resolved = resolve(layer, default_seed=secrets.randbits(31), required=["model_creator"])
-        plan = dataclasses.replace(resolved.plan, devices_per_worker=devices)
-        super().__init__(STEPWISE_WORKER, dataclasses.replace(resolved, plan=plan))
+        given["num_workers"] = check_count("num_workers", num_workers) * devices
+        given["use_gpu"] = check_flag("gpu", gpu)
+        source = SettingsSource.from_keywords(StepwiseSettings, given | others)
+        super().__init__(StepwiseSettings, source, replicas_per_machine=devices)
 
     def step(self, batch: Any = None, fetch_stats: bool = False) -> dict[str, Any] | None:
         """Makes one update. An error in it shuts the replicas down.
@@ -78,11 +71,13 @@ class DistributedSGD(Front):
                 passed as the module's arguments. With None, each module makes its own.
             fetch_stats: Whether to return `loss`, `global_step` and `diverged`.
         """
-        return self._session.change("step", _pickled(batch), fetch_stats, fatal=True)[0]  # type: ignore[no-any-return]
+        pickled = _pickled(batch)
+        return self._session.change(lambda runner: runner.step(pickled, fetch_stats), fatal=True)[0]
 
     def warmup(self, batch: Any = None) -> None:
         """Makes a step and takes it back, so that the first timed step pays for no set-up."""
-        self._session.change("warmup", _pickled(batch), fatal=True)
+        pickled = _pickled(batch)
+        self._session.change(lambda runner: runner.warmup(pickled), fatal=True)
 
     def foreach_worker(self, fn: Callable[..., Any]) -> list[Any]:
         """Calls `fn(worker)` or `fn()` once for each worker, in the replica of its first device.
@@ -90,15 +85,15 @@ class DistributedSGD(Front):
         `worker` has `worker_idx`, `device`, `model` and `optimizer`.
         """
         parameters = ("worker",) if callable(fn) and accepts(fn, 1) else ()
-        return self._apply("call_with_worker", fn, parameters)
+        return self._apply(lambda runner, code: runner.call_with_worker(code), fn, *parameters)
 
     def foreach_model(self, fn: Callable[[Any], Any]) -> list[Any]:
         """Calls `fn(model)` in every replica, and returns the results by worker, then device."""
-        return self._apply("call_with_model", fn, ("model",), self._replicas)
+        return self._apply(lambda runner, code: runner.call_with_model(code, False), fn, "model")
 
     def for_model(self, fn: Callable[[Any], Any]) -> Any:
         """Returns `fn(model)` from the first replica. To change the model, use `foreach_model`."""
-        return self._apply("call_with_model", fn, ("model",), 1)[0]
+        return self._apply(lambda runner, code: runner.call_with_model(code, True), fn, "model")[0]
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint, whole or not at all."""

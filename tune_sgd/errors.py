@@ -1,6 +1,11 @@
-"""The errors that tune_sgd raises."""
+"""The errors that tune_sgd raises, and its warnings."""
 
-from __future__ import annotations
+import warnings
+
+
+def warn(message: str) -> None:
+    """Names the line that warns, since the user's own call is often in another process."""
+    warnings.warn(message, stacklevel=2)
 
 
 class TuneSGDError(Exception):

@@ -1,7 +1,5 @@
 """Replacing a file whole or not at all, and telling whether another process sees a file."""
 
-from __future__ import annotations
-
 import os
 import uuid
 from collections.abc import Iterator
@@ -35,11 +33,10 @@ class SeenFile:
     identity: tuple[int, ...]
 
     @classmethod
-    def at(cls, path: str | os.PathLike[str]) -> SeenFile:
+    def at(cls, path: str | os.PathLike[str]) -> "SeenFile":
         stat = os.stat(path)
-        return cls(
-            os.path.abspath(path), (stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns)
-        )
+        identity = stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns
+        return cls(os.path.abspath(path), identity)
 
     def is_here(self) -> bool:
         try:

@@ -1,8 +1,6 @@
 """A config that raises where a plain dict would hand out a wrong default."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 
@@ -10,10 +8,7 @@ class GuardedConfig(dict[str, Any]):
     """A dict that raises `refusal(key)` on any attempt to read one of the `withheld` keys."""
 
     def __init__(
-        self,
-        values: Mapping[str, Any],
-        withheld: Collection[str],
-        refusal: Callable[[str], Exception],
+        self, values: Any, withheld: Collection[str], refusal: Callable[[str], Exception]
     ) -> None:
         super().__init__({key: value for key, value in values.items() if key not in withheld})
         self._withheld = withheld

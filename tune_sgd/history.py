@@ -1,7 +1,5 @@
 """The format of the history that each trial keeps in its own folder. docs/analysis.rst has it."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping
@@ -11,7 +9,7 @@ from typing import Any
 PREFIX = "tune_sgd_history"
 SUFFIX = ".jsonl"
 FORMAT_VERSION = 1
-#: Beside a checkpoint: the stint and iteration that it was saved from.
+#: Beside a checkpoint: the attempt and iteration that it was saved from.
 ORIGIN_FILE = "origin.json"
 
 #: The key that marks a line which is not a result.

@@ -1,6 +1,4 @@
-"""Reducing metrics over batches and ranks, and the stand-in values of a diverged trial."""
-
-from __future__ import annotations
+"""Reducing metrics over batches and ranks, and the sentinel values of a diverged trial."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +14,7 @@ WORST_LOSS = 1e30
 REDUCTIONS = ("mean", "sum", "min", "max", "last")
 _ELEMENTWISE: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _PREFIXES = ("train_", "val_")
-#: The last two are Composer's.
+#: The last two are for frameworks that group their keys by slashes.
 _SCORE_PREFIXES = (*_PREFIXES, "loss/", "metrics/")
 
 
@@ -35,6 +33,17 @@ def plain(value: Any) -> Any:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def checked_metrics(metrics: Any, hook: str) -> Mapping[str, Any]:
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping) or not all(isinstance(key, str) for key in metrics):
+        raise SettingsError(
+            f"{hook} returned a {type(metrics).__name__}. Expected a dict of metrics by name, "
+            "such as {'loss': loss}."
+        )
+    return metrics
 
 
 def prefixed(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
@@ -79,7 +88,7 @@ class Total:
             value = value * weight if weight else 0.0
         self._fold(value, weight, batch)
 
-    def merge(self, higher_rank: Total) -> None:
+    def merge(self, higher_rank: "Total") -> None:
         if "other" in (self.reduction, higher_rank.reduction):
             if self.reduction != "other":
                 self.reduction, self.value = "other", higher_rank.value
@@ -136,12 +145,12 @@ def loss_diverged(loss: Any) -> bool:
 
 
 def is_score(key: str) -> bool:
-    """Whether a diverged trial's result holds a stand-in under this key."""
+    """Whether a diverged trial's result holds a sentinel value under this key."""
     counts = ("train_samples", "train_batches", "val_samples")
     return key.startswith(_SCORE_PREFIXES) and key not in counts
 
 
-def stand_ins(keys: Iterable[str], worst: Mapping[str, float]) -> dict[str, float]:
+def sentinel_values(keys: Iterable[str], worst: Mapping[str, float]) -> dict[str, float]:
     """The worst finite value of each metric: Tune's schedulers pass over NaN."""
     values = {}
     for key in keys:

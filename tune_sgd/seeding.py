@@ -1,7 +1,5 @@
 """Seeding the global generators of Python, NumPy and torch together."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import random
@@ -13,7 +11,7 @@ import numpy as np
 import torch
 
 RngState = tuple[Any, Any, torch.Tensor]
-#: A step empties the processor's caches, so a lone hash between two costs many made in a row.
+#: Seeds are hashed in blocks, because between steps the CPU's caches are cold and a hash is slow.
 _STEPS_AT_ONCE = 64
 
 

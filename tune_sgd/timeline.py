@@ -1,7 +1,5 @@
 """Recording where a rank's time goes, and writing the records as a Chrome trace."""
 
-from __future__ import annotations
-
 import json
 import os
 import time
@@ -44,15 +42,8 @@ def write_chrome_trace(path: str | os.PathLike[str], ranks: Sequence[Sequence[Sp
     for rank, spans in enumerate(ranks):
         row = {"pid": 0, "tid": rank}
         events.append({"ph": "M", "name": "thread_name", "args": {"name": f"rank {rank}"}, **row})
-        events += [
-            {
-                "ph": "X",
-                "name": name,
-                "ts": (start - origin) / 1e3,
-                "dur": (end - start) / 1e3,
-                **row,
-            }
-            for name, start, end in spans
-        ]
+        for name, start, end in spans:
+            times_us = {"ts": (start - origin) / 1e3, "dur": (end - start) / 1e3}
+            events.append({"ph": "X", "name": name, **times_us, **row})
     with open(path, "w", encoding="utf-8") as file:
         json.dump({"traceEvents": events, "displayTimeUnit": "ms"}, file)

@@ -5,40 +5,43 @@ from __future__ import annotations
 import dataclasses
 import io
 import os
-import secrets
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from tune_sgd.base_trainer import BaseTrainer
 from tune_sgd.errors import SettingsError
-from tune_sgd.pool.actors import ActorPool
-from tune_sgd.pool.base import Pool
-from tune_sgd.pool.front import Front
+from tune_sgd.pool.launchers.base import Launcher
+from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.progress import progress_bar
-from tune_sgd.pool.shipping import SharedParcel
-from tune_sgd.replica import PYTORCH_WORKER
-from tune_sgd.settings import Layer, TrialSettings, check_count, check_setting, resolve
+from tune_sgd.runners.operator.settings import Creator, OperatorSettings, TrainerSettings
+from tune_sgd.settings.checks import check_count
+from tune_sgd.settings.declaration import declarations, function_taking, method_taking
+from tune_sgd.settings.sources import SettingsSource
 
 if TYPE_CHECKING:
+    from tune_sgd.runners.operator.runner import OperatorRunner  # noqa: F401
     from tune_sgd.trial.pytorch import PyTorchTrainable
 
-Creator = Callable[..., Any]
+Info = Mapping[str, Any] | None
 
 
-class PyTorchTrainer(Front):
+class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
     """Trains a model on a pool of replicas. It starts Ray if Ray is not running.
+
+    It takes every setting of docs/settings.rst that is not for trials only. The first four are:
 
     Args:
         model_creator: `f(config)`, which returns a module or several.
         data_creator: `f(config)`, which returns `train` or `(train, validation)`.
         optimizer_creator: `f(model, config)`, which returns an optimizer or several.
         loss_creator: A loss class, or `f(config)`.
-        **settings: Any other setting that is not for trials only.
 
     Raises:
         SettingsError: A setting cannot be used, or the replicas can never fit this Ray.
         ReplicaError: A creator raised.
     """
 
+    @method_taking(TrainerSettings)
     def __init__(
         self,
         model_creator: Creator | None = None,
@@ -47,17 +50,17 @@ class PyTorchTrainer(Front):
         loss_creator: Creator | None = None,
         **settings: Any,
     ) -> None:
-        for field in dataclasses.fields(TrialSettings):
-            if field.name in settings:
+        for name in declarations(OperatorSettings).keys() - declarations(TrainerSettings).keys():
+            if name in settings:
                 raise SettingsError(
-                    f"{field.name}={settings[field.name]!r} is for trials only. Leave it out, or "
-                    "pass it to PyTorchTrainer.as_trainable."
+                    f"{name}={settings[name]!r} is for trials only. Leave it out, or pass it to "
+                    "PyTorchTrainer.as_trainable."
                 )
         creators = (model_creator, data_creator, optimizer_creator, loss_creator)
-        layer = _layer(creators, settings).sealed(SharedParcel)
-        super().__init__(PYTORCH_WORKER, resolve(layer, default_seed=secrets.randbits(31)))
+        super().__init__(OperatorSettings, _source(creators, settings))
 
     @staticmethod
+    @function_taking(OperatorSettings)
     def as_trainable(
         model_creator: Creator | None = None,
         data_creator: Creator | None = None,
@@ -69,14 +72,10 @@ class PyTorchTrainer(Front):
         from tune_sgd.trial.pytorch import PyTorchTrainable
 
         creators = (model_creator, data_creator, optimizer_creator, loss_creator)
-        return PyTorchTrainable._bind(_layer(creators, settings))
+        return PyTorchTrainable._bind(_source(creators, settings))
 
     def train(
-        self,
-        num_steps: int | None = None,
-        *,
-        max_retries: int | None = None,
-        info: Mapping[str, Any] | None = None,
+        self, num_steps: int | None = None, *, max_retries: int | None = None, info: Info = None
     ) -> dict[str, Any]:
         """Trains on from where the last call stopped: to the epoch's end, or for `num_steps`.
 
@@ -87,32 +86,31 @@ class PyTorchTrainer(Front):
             max_retries: Overrides the setting for this call.
             info: Passed to the operator's hooks.
         """
-        retries = check_setting("max_retries", max_retries)
-        arguments = _loop_arguments(num_steps, info)
+        retries = declarations(TrainerSettings)["max_retries"].checked("max_retries", max_retries)
+        args = _loop_arguments(num_steps, info)
         with progress_bar(self._session.pool, "train"):
-            result = self._session.change("train", *arguments, retries=retries, fatal=True)[0]
+            result = self._session.change(lambda r: r.loop.train(*args), retries, fatal=True)[0]
         setup_s = self._session.take_setup_time()
         return {**result, "time_setup_s": setup_s, "restarts": self._session.restarts}
 
-    def validate(
-        self, num_steps: int | None = None, *, info: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
+    def validate(self, num_steps: int | None = None, *, info: Info = None) -> dict[str, Any]:
         """Scores the model on the validation data, or on its first `num_steps` batches."""
-        arguments = _loop_arguments(num_steps, info)
+        args = _loop_arguments(num_steps, info)
         with progress_bar(self._session.pool, "validate"):
-            result = self._session.change("validate", *arguments)[0]
+            result = self._session.change(lambda runner: runner.loop.validate(*args))[0]
         return {**result, "restarts": self._session.restarts}
 
     def update_scheduler(self, metric: float | None = None) -> None:
         """Steps the schedulers, under `scheduler_step_freq="manual"`."""
-        self._session.change("update_scheduler", None if metric is None else float(metric))
+        number = None if metric is None else float(metric)
+        self._session.change(lambda runner: runner.update_scheduler(number))
 
     def get_model(self) -> Any:
         """What `model_creator` returns, built here on the CPU, with the trained weights."""
-        from tune_sgd import checkpoint
+        from tune_sgd.checkpoint.models import build_model
 
-        creator = self._session.plan.open_code()["model_creator"]
-        return checkpoint.build_model(creator, *self._session.read("model_recipe")[0])
+        creator = self._session.spec.load_code()["model_creator"]
+        return build_model(creator, *self._session.read(lambda runner: runner.model_recipe())[0])
 
     def save(self, path: str | os.PathLike[str]) -> str:
         """Writes a checkpoint, whole or not at all, and returns its path."""
@@ -129,56 +127,54 @@ class PyTorchTrainer(Front):
 
     def state_dict(self) -> dict[str, Any]:
         """What `save` would write."""
-        from tune_sgd import checkpoint
+        from tune_sgd.checkpoint import file
 
-        return checkpoint.read(self._session.read("save", None)[0])
+        return file.read(self._session.read(lambda runner: runner.save(None))[0] or b"")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """As `restore`, from what `state_dict` returned."""
-        from tune_sgd import checkpoint
+        from tune_sgd.checkpoint import file
 
-        buffer = io.BytesIO()
-        checkpoint.write(state, buffer)
+        file.write(state, buffer := io.BytesIO())
         self._session.load(buffer.getvalue())
 
     def resize(self, num_workers: int) -> None:
         """Goes on with the same run, at the same global batch, on another number of replicas."""
         count = check_count("num_workers", num_workers, least=0)
-        old = self._session.pool
-        if count == old.settings.num_workers:
+        before = self._session.pool.settings
+        if count == before.num_workers:
             return
-        self._check_room(count)
+        least = before.min_workers and min(before.min_workers, max(count, 1))
+        after = dataclasses.replace(before, num_workers=count, min_workers=least)
+        wanted = self._new_launcher(after)
 
-        def resized(count: int) -> Pool:
-            pool = self._session.pool
-            least = pool.settings.min_workers
-            settings = dataclasses.replace(
-                pool.settings, num_workers=count, min_workers=least and min(least, max(count, 1))
-            )
-            if isinstance(pool, ActorPool) and count > pool.settings.num_workers:
-                pool.add(self._reservation.add(count - pool.settings.num_workers))
-                pool.configure(settings)
-                return pool
+        def start_anew(launcher: Launcher) -> Pool:
+            self._session.pool.shutdown()
+            return Pool(launcher, self._session.spec)
+
+        def resized() -> Pool:
             # Ray frees a placement group only as a whole, so shrinking starts anew.
-            pool.shutdown()
-            self._reservation.release()
-            return self._new_pool(settings)
+            if not 0 < before.num_workers < count:
+                return start_anew(wanted)
+            self._session.pool.grow_to(count)
+            self._session.pool.configure(wanted.settings)
+            return self._session.pool
 
-        before = old.settings.num_workers
-        self._session.move(lambda: resized(count), back=lambda: resized(before))
+        self._session.move(resized, back=lambda: start_anew(self._new_launcher(before)))
 
     def apply_all_workers(self, fn: Callable[[], Any]) -> list[Any]:
         """Calls `fn()` in every replica, and returns the results by rank."""
-        return self._apply("call_function", fn, ())
+        return self._apply(lambda runner, code: runner.call_function(code), fn)
 
     def apply_all_operators(self, fn: Callable[[Any], Any]) -> list[Any]:
         """Calls `fn(operator)` in every replica, and returns the results by rank."""
-        return self._apply("call_with_operator", fn, ("operator",))
+        return self._apply(lambda runner, code: runner.call_with_operator(code), fn, "operator")
 
 
-def _layer(creators: tuple[Creator | None, ...], settings: Mapping[str, Any]) -> Layer:
+def _source(creators: tuple[Creator | None, ...], settings: Mapping[str, Any]) -> SettingsSource:
     names = ("model_creator", "data_creator", "optimizer_creator", "loss_creator")
-    return Layer.from_keywords({**dict(zip(names, creators, strict=True)), **settings})
+    keywords = {**dict(zip(names, creators, strict=True)), **settings}
+    return SettingsSource.from_keywords(OperatorSettings, keywords)
 
 
 def _loop_arguments(num_steps: Any, info: Any) -> tuple[int | None, dict[str, Any]]:

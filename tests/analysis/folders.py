@@ -13,7 +13,7 @@ class Sweep:
         self.path, self.metric, self.states = path, metric, {}
         path.mkdir(parents=True, exist_ok=True)
 
-    def stint(
+    def attempt(
         self, trial, config, losses, first=1, restore=None, saves=(), status="TERMINATED", **extra
     ):
         """Returns the folder of each checkpoint, by iteration."""
@@ -42,7 +42,7 @@ class Sweep:
         return checkpoints
 
     def fail(self, trial, config, text):
-        self.stint(trial, config, [], status="ERROR")
+        self.attempt(trial, config, [], status="ERROR")
         (self.path / f"trial_{trial}" / "error.txt").write_text(text)
 
     def snapshot(self):

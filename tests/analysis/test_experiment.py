@@ -35,14 +35,14 @@ def pbt(tmp_path):
     """c is cloned from b, which was cloned from a. d diverges, and e fails at once."""
     sweep = Sweep(tmp_path / "été 2026")
     config = {"lr": 0.1, "betas": (0.9, 0.99), "config": {"width": 8}, "model_creator": toys.mlp}
-    a = sweep.stint("a", config, [0.9, 0.8, 0.7, 0.6], saves=[2, 4])
-    sweep.stint("b", config | {"lr": 0.5}, [1.5, 1.4])
-    b = sweep.stint(
+    a = sweep.attempt("a", config, [0.9, 0.8, 0.7, 0.6], saves=[2, 4])
+    sweep.attempt("b", config | {"lr": 0.5}, [1.5, 1.4])
+    b = sweep.attempt(
         "b", config | {"lr": 0.08}, [0.5, 0.1], first=3, restore=a[2], saves=[3], late=7
     )
-    sweep.stint("c", config | {"lr": 0.9}, [2.0, 2.0, 2.0, 2.0])
-    sweep.stint("c", config | {"lr": 0.06}, [0.3], first=4, restore=b[3], saves=[4])
-    sweep.stint("d", config | {"lr": 9.0}, [1e30], saves=[1])
+    sweep.attempt("c", config | {"lr": 0.9}, [2.0, 2.0, 2.0, 2.0])
+    sweep.attempt("c", config | {"lr": 0.06}, [0.3], first=4, restore=b[3], saves=[4])
+    sweep.attempt("d", config | {"lr": 9.0}, [1e30], saves=[1])
     sweep.fail("e", {"lr": -1.0}, "Traceback\n\x1b[36mValueError: a negative rate\x1b[39m\n")
     return sweep.snapshot()
 
@@ -127,7 +127,7 @@ def test_a_moved_killed_or_remote_folder_loads(pbt, tmp_path):
     killed = load_experiment(moved)
     pd.testing.assert_frame_equal(killed.history, expected)
     assert killed.trials.set_index("trial_id")["status"]["a"] == "UNKNOWN"
-    Sweep(moved).stint("a", {"lr": 0.1}, [0.55], first=5)
+    Sweep(moved).attempt("a", {"lr": 0.1}, [0.55], first=5)
     assert len(load_experiment(moved).history) == len(expected) + 1
 
 
@@ -319,10 +319,10 @@ def test_the_loggers_go_on_from_storage_after_a_restore(tmp_path):
 
 def test_an_earlier_sweep_of_the_same_name_is_left_out(tmp_path):
     first, second = Sweep(tmp_path), Sweep(tmp_path)
-    first.stint("old", {"lr": 1}, [0.1], saves=[1])
+    first.attempt("old", {"lr": 1}, [0.1], saves=[1])
     (snapshot,) = first.snapshot().glob("experiment_state*")
     snapshot.rename(tmp_path / "experiment_state-2025-01-01_00-00-00.json")
-    second.stint("new", {"lr": 2}, [0.5, 0.7], saves=[1, 2])
+    second.attempt("new", {"lr": 2}, [0.5, 0.7], saves=[1, 2])
     second.snapshot()
     with pytest.warns(UserWarning, match="Left out 1 trials of earlier sweeps"):
         assert load_experiment(tmp_path).best_config() == {"lr": 2}
@@ -336,7 +336,7 @@ def test_objects_in_a_config_are_told_apart_and_never_dropped_in_silence(tmp_pat
     sweep = Sweep(tmp_path)
     for loss, (act, clip) in enumerate([(torch.nn.GELU, None), (torch.nn.ReLU, 1.0)]):
         config = {"act": act, "clip": clip, "data": tmp_path, "fixed": functools.partial(lambda: 0)}
-        sweep.stint(f"t{loss}", config, [loss], saves=[1], error=0.5, neg_loss=-loss)
+        sweep.attempt(f"t{loss}", config, [loss], saves=[1], error=0.5, neg_loss=-loss)
     experiment = load_experiment(sweep.snapshot())
     with pytest.warns(UserWarning, match="also has {'act': 'GELU'}"):
         assert experiment.best_config() == {"clip": None, "data": str(tmp_path)}

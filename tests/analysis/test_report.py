@@ -21,14 +21,14 @@ def folder(tmp_path):
             "dropout": number / 10,
             HOSTILE: [HOSTILE, "=1+1", None, (1, 2)][number],
         }
-        sweep.stint(
+        sweep.attempt(
             f"t{number}",
             config,
             [1 / (number + n) for n in range(1, 3 + number)],
             saves=[2],
             note="@SUM(A1)",
         )
-    sweep.stint("wild", {"lr": 10.0}, [1e30])
+    sweep.attempt("wild", {"lr": 10.0}, [1e30])
     sweep.fail("broken", {"lr": -1}, f"Traceback\nValueError: {HOSTILE}")
     return sweep.snapshot()
 
@@ -89,7 +89,7 @@ def test_the_plots_show_the_data_on_axes_that_suit_it(folder):
 
 def test_a_sweep_that_mostly_started_up_is_pointed_to_reuse_actors(tmp_path, capsys):
     sweep = Sweep(tmp_path)
-    sweep.stint("a", {}, [1.0], time_setup_s=9.0)
+    sweep.attempt("a", {}, [1.0], time_setup_s=9.0)
     assert (
         main(["report", str(sweep.snapshot()), "--output", str(tmp_path / "out" / "r.html")]) == 0
     )

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tune_sgd.pool.capacity import fits, shortfall
-from tune_sgd.settings import PoolSettings
+from tune_sgd.settings.groups import PoolSettings
 
 
 @given(

@@ -26,11 +26,11 @@ WORKER = {"CPU": 1, "worker": 1}
 
 
 @pytest.fixture(scope="module")
-def cluster(no_ray):
+def cluster(no_ray, worker_server):
     head = {"num_cpus": 1, "include_dashboard": False, "_system_config": QUICK_CHECKS}
     cluster = Cluster(initialize_head=True, head_node_args=head, shutdown_at_exit=False)
     cluster.workers = [cluster.add_node(num_cpus=1, resources={"worker": 1}) for _ in range(2)]
-    ray.init(address=cluster.address)
+    ray.init(address=cluster.address, **worker_server[1])
     yield cluster
     ray.shutdown()
     cluster.shutdown()
@@ -42,7 +42,7 @@ def node_id():
 
 def refuse_paths():
     """These nodes share a disk, which would hide a path that is passed between them."""
-    from tune_sgd import checkpoint
+    from tune_sgd.checkpoint import file as checkpoint
 
     read, write = checkpoint.read, checkpoint.write
     checkpoint.read = lambda source: read(source) if isinstance(source, bytes) else 1 / 0
@@ -84,7 +84,7 @@ def test_a_trial_spread_over_nodes_with_storage_that_is_not_local(cluster, tmp_p
 
 def test_a_pool_shrinks_with_a_lost_node_and_grows_back(cluster, tmp_path, monkeypatch):
     # Long enough for Ray to give up on the node, and on the replacement that it sent there.
-    monkeypatch.setattr("tune_sgd.pool.actors.ROOM_WAIT_S", 4)
+    monkeypatch.setattr("tune_sgd.pool.pool.ROOM_WAIT_S", 4)
     settings = {"resources_per_worker": WORKER, "initialization_hook": refuse_paths}
     with PyTorchTrainer(
         **REGRESSION, **PLAIN, **settings, num_workers=2, min_workers=1, max_retries=1

@@ -11,15 +11,15 @@ from ray import tune
 
 from tests.trial import sweeps
 from tune_sgd import SettingsError
-from tune_sgd.parcel import Parcel
-from tune_sgd.pool.seating import Host, choose_backend, seats, visible_gpus
-from tune_sgd.settings import PoolSettings
+from tune_sgd.pool.ranks import ReplicaLocation, assign_ranks, choose_backend, visible_gpus
+from tune_sgd.serialization import Serialized
+from tune_sgd.settings.groups import PoolSettings
 
 GPUS = PoolSettings(use_gpu=True)
 
 
 def hosts_of(places):
-    return [Host(node, f"address of {node}", node, 0, gpu) for node, gpu in places]
+    return [ReplicaLocation(node, f"address of {node}", node, gpu) for node, gpu in places]
 
 
 @given(
@@ -33,11 +33,13 @@ def test_each_rank_uses_its_own_gpu_and_sees_its_neighbours(places):
     hosts = hosts_of(places)
     visible = [visible_gpus(host, hosts) for host in hosts]
     one_host = len({node for node, _ in places}) == 1
-    for (node, gpu), seen, seat in zip(places, visible, seats(GPUS, hosts, visible), strict=True):
-        assert seen[seat.gpu_index] == gpu
+    for (node, gpu), seen, info in zip(
+        places, visible, assign_ranks(GPUS, hosts, visible), strict=True
+    ):
+        assert seen[info.gpu_index] == gpu
         assert set(seen) == {other for where, other in places if where == node}
-        assert seat.local_size == len(seen)
-        assert seat.address == ("127.0.0.1" if one_host else f"address of {node}")
+        assert info.local_size == len(seen)
+        assert info.address == ("127.0.0.1" if one_host else f"address of {node}")
 
 
 def test_the_back_end_follows_the_placement():
@@ -55,16 +57,16 @@ def pretend_cuda():
     """Ray's GPUs are logical here, so the replica trains on its CPU and notes the GPU it chose."""
     import torch
 
-    from tune_sgd.replica import process
+    from tune_sgd.distributed import rendezvous
 
-    def device_of(seat):
-        os.environ["CHOSEN"] = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[seat.gpu_index]
+    def device_of(info):
+        os.environ["CHOSEN"] = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[info.gpu_index]
         return torch.device("cpu")
 
-    process.device_of = device_of
+    rendezvous.device_of = device_of
 
 
-def test_trials_never_share_a_gpu(start_ray, tmp_path, monkeypatch):
+def test_trials_never_share_a_gpu(start_ray, cold_workers, tmp_path, monkeypatch):
     names = ["4", "5", "GPU-6a", "7"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(names))
     start_ray({"num_cpus": 8, "num_gpus": 4})
@@ -82,7 +84,8 @@ def test_trials_never_share_a_gpu(start_ray, tmp_path, monkeypatch):
     ):
         def step(self):
             result = super().step()
-            replicas = self._session.read("call_function", Parcel.of(report, "fn"))
+            code = Serialized.of(report, "fn")
+            replicas = self._session.read(lambda runner: runner.call_function(code))
             # The first three hold their GPUs until all of them run.
             Path(tmp_path, self.trial_id).touch()
             while len(list(tmp_path.glob("*_0*"))) < 3:

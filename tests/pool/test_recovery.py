@@ -1,4 +1,4 @@
-"""Real kills of real actors. An unbroken run on plain processes is the oracle."""
+"""Real kills of real processes and actors. An unbroken run is the oracle."""
 
 import os
 import signal
@@ -11,12 +11,24 @@ import ray
 from ray import tune
 
 from tests import toys
-from tests.conftest import ROOT, leftovers, wait_until
+from tests.conftest import BIG_RAY, ROOT, leftovers, wait_until
 from tests.faults import fired, with_faults
+from tests.quick_trainer import QuickTrainer
 from tests.toys import BUCKETS, PLAIN, REGRESSION, assert_close, plain_training, weights
 from tests.trial import sweeps
 from tune_sgd import PyTorchTrainer, ReplicaError, TuneSGDError, load_model
-from tune_sgd.parcel import Parcel
+from tune_sgd.serialization import Serialized
+
+STUCK = r"(?s)Rank 1 on .* is stuck.*timeout_s=3.*in stuck_in_here"
+
+
+@pytest.fixture(params=["processes", pytest.param("actors", marks=pytest.mark.ray)])
+def any_trainer(request):
+    """The trainer's class, for each launcher."""
+    if request.param == "processes":
+        return QuickTrainer
+    request.getfixturevalue("start_ray")(BIG_RAY)
+    return PyTorchTrainer
 
 
 def pids(trainer):
@@ -35,7 +47,7 @@ def pids(trainer):
         ({"num_workers": 4, "backend": "gloo", **BUCKETS}, [("train", 9, 2, "kill")]),
     ],
 )
-def test_a_recovered_run_equals_an_unbroken_one(big_ray, trainer, tmp_path, settings, faults):
+def test_a_recovered_run_equals_an_unbroken_one(trainer, tmp_path, settings, faults):
     def calls(run):
         return [run.train(5), run.train(), run.validate(), run.train(3)]
 
@@ -44,7 +56,7 @@ def test_a_recovered_run_equals_an_unbroken_one(big_ray, trainer, tmp_path, sett
     expected = [toys.scores(result) for result in calls(unbroken)]
     # Far above the test's time limit: a death must be noticed, not waited out.
     settings = REGRESSION | settings | {"timeout_s": 1800, "max_retries": 2}
-    with PyTorchTrainer(**settings, **with_faults(tmp_path, *faults, dropout=0.2)) as run:
+    with QuickTrainer(**settings, **with_faults(tmp_path, *faults, dropout=0.2)) as run:
         before = pids(run)
         results = calls(run)
         assert fired(tmp_path) == len(faults)
@@ -57,10 +69,12 @@ def test_a_recovered_run_equals_an_unbroken_one(big_ray, trainer, tmp_path, sett
             assert toys.scores(result) == pytest.approx(scores, rel=0, abs=0 if exact else 1e-6)
 
 
-def test_a_death_between_calls_and_then_one_too_many(big_ray, tmp_path):
-    with PyTorchTrainer(**REGRESSION, **PLAIN, num_workers=2) as run:
+def test_a_death_between_calls_and_then_one_too_many(any_trainer, tmp_path):
+    with any_trainer(**REGRESSION, **PLAIN, num_workers=2) as run:
         run.train(4)
-        assert run._session._snapshot is None, "max_retries=0 must spend nothing on snapshots"
+        assert run._session._recovery.snapshot is None, (
+            "max_retries=0 must spend nothing on snapshots"
+        )
         os.kill(pids(run)[0], signal.SIGKILL)
         assert run.train(max_retries=1)["restarts"] == 1
         assert_close(run, plain_training())
@@ -74,9 +88,9 @@ def test_a_death_between_calls_and_then_one_too_many(big_ray, tmp_path):
             run.save(tmp_path / "run.pt")
 
 
-def test_a_death_in_a_save_and_a_rank_that_stays_blocked(big_ray, tmp_path):
+def test_a_death_in_a_save_and_a_rank_that_stays_blocked(tmp_path):
     faults = with_faults(tmp_path, ("train", 6, 0, "stick"), ("train", 6, 1, "kill"))
-    with PyTorchTrainer(**REGRESSION, **PLAIN, **faults, num_workers=2, max_retries=1) as run:
+    with QuickTrainer(**REGRESSION, **PLAIN, **faults, num_workers=2, max_retries=1) as run:
         before = pids(run)
         assert run.train()["restarts"] == 1
         assert fired(tmp_path) == 2
@@ -85,23 +99,33 @@ def test_a_death_in_a_save_and_a_rank_that_stays_blocked(big_ray, tmp_path):
         def die_in_the_next_save(operator):
             operator.config["faults"].append(("save", 18, 0, "kill"))
 
-        run._session.read("call_with_operator", Parcel.of(die_in_the_next_save, "fn"))
+        code = Serialized.of(die_in_the_next_save, "fn")
+        run._session.read(lambda runner: runner.call_with_operator(code))
         run.save(tmp_path / "run.pt")
         assert fired(tmp_path) == 3
     assert_close(toys.flat(load_model(tmp_path / "run.pt", toys.mlp)), plain_training())
 
 
 @pytest.mark.parametrize(
-    ("backend", "fault", "message"),
+    ("any_trainer", "backend", "fault", "message"),
     [
-        ("shm", "stick", r"(?s)Rank 1 on .* is stuck.*timeout_s=3.*in stuck_in_here"),
-        ("gloo", "stick", r"(?s)Rank 1 on .* is stuck.*timeout_s=3.*in stuck_in_here"),
-        ("shm", "freeze", r"Rank 1 on .* is stuck or cut off.*timeout_s=3"),
+        ("processes", "shm", "stick", STUCK),
+        pytest.param("actors", "gloo", "stick", STUCK, marks=pytest.mark.ray),
+        pytest.param(
+            "actors",
+            "shm",
+            "freeze",
+            "Rank 1 on .* is stuck or cut off.*timeout_s=3",
+            marks=pytest.mark.ray,
+        ),
     ],
+    indirect=["any_trainer"],
 )
-def test_a_slow_rank_is_tolerated_and_a_stuck_one_named(big_ray, tmp_path, backend, fault, message):
+def test_a_slow_rank_is_tolerated_and_a_stuck_one_named(
+    any_trainer, tmp_path, backend, fault, message
+):
     faults = with_faults(tmp_path, ("train", 1, 0, "dawdle"), ("train", 3, 1, fault))
-    run = PyTorchTrainer(**REGRESSION | {"timeout_s": 3}, **faults, num_workers=2, backend=backend)
+    run = any_trainer(**REGRESSION | {"timeout_s": 3}, **faults, num_workers=2, backend=backend)
     run.train(2)
     with pytest.raises(ReplicaError, match=message) as raised:
         run.train()
@@ -125,16 +149,16 @@ def test_resizing_keeps_the_run(big_ray):
         assert_close(run, plain_training())
 
 
-def test_a_failed_start_leaves_nothing(big_ray):
+def test_a_failed_start_leaves_nothing(any_trainer):
     with pytest.raises(ReplicaError, match="ZeroDivisionError"):
-        PyTorchTrainer(**REGRESSION, num_workers=2, initialization_hook=lambda: 1 / 0)
+        any_trainer(**REGRESSION, num_workers=2, initialization_hook=lambda: 1 / 0)
     assert wait_until(lambda: not leftovers())
 
 
 @pytest.mark.parametrize(
     ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGUSR1, InterruptedError)]
 )
-def test_ctrl_c_or_a_raising_handler_leaves_nothing(big_ray, request, number, error):
+def test_ctrl_c_or_a_raising_handler_leaves_nothing(any_trainer, request, number, error):
     driver = os.getpid()
 
     def handle(*_):
@@ -155,7 +179,7 @@ def test_ctrl_c_or_a_raising_handler_leaves_nothing(big_ray, request, number, er
         return Interrupting(toys.points(8))
 
     settings = REGRESSION | {"data_creator": interrupt, "dataloader_config": {"num_workers": 1}}
-    run = PyTorchTrainer(**settings, num_workers=2)
+    run = any_trainer(**settings, num_workers=2)
     with pytest.raises(error):
         run.train()
     assert wait_until(lambda: not leftovers())
@@ -199,7 +223,23 @@ def test_trials_recover_retry_and_fail_alone(big_ray, tmp_path):
         assert_close(toys.flat(load_model(trial.checkpoint, toys.mlp)), plain_training(epochs=2))
 
 
-def test_a_killed_driver_leaves_nothing(big_ray):
+def test_a_killed_driver_leaves_no_plain_process():
+    script = (
+        "import os, sys; from tests import toys; from tests.quick_trainer import QuickTrainer\n"
+        "run = QuickTrainer(**toys.REGRESSION, num_workers=2)\n"
+        "print('ray' in sys.modules, *run.apply_all_workers(os.getpid), flush=True)\n"
+        "run.train(10**9)"
+    )
+    command = [sys.executable, "-c", script]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as driver:
+        imported_ray, *ranks = driver.stdout.readline().split()
+        family = [psutil.Process(int(pid)) for pid in ranks]
+        driver.kill()
+    assert (imported_ray, len(family)) == ("False", 2)
+    assert wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+
+
+def test_a_killed_driver_leaves_nothing(big_ray, cold_workers):
     address = ray.get_runtime_context().gcs_address
     script = (
         f"import ray; ray.init(address='{address}')\n"

@@ -24,7 +24,7 @@ def listening_addresses():
     return {(c.laddr.ip, c.laddr.port) for c in connections if c.status == psutil.CONN_LISTEN}
 
 
-def test_two_replicas_from_start_to_end(big_ray, tmp_path):
+def test_two_replicas_from_start_to_end(big_ray, cold_workers, tmp_path):
     data = ray.put(toys.regression_data({}))
     settings = REGRESSION | PLAIN | {"data_creator": lambda config: ray.get(data)}
     with PyTorchTrainer(**settings, num_replicas=2, resources_per_worker={"CPU": 2}) as trainer:
@@ -61,7 +61,7 @@ def test_two_replicas_from_start_to_end(big_ray, tmp_path):
         trainer.train()
 
 
-def test_a_fallback_to_gloo_is_said_once(big_ray, caplog):
+def test_a_fallback_to_gloo_is_said_once(no_actors, caplog):
     with PyTorchTrainer(**REGRESSION, num_workers=2, initialization_hook=too_small) as trainer:
         # After an error the group forms again, and falls back again.
         with pytest.raises(ReplicaError, match="ZeroDivisionError"):
@@ -100,7 +100,9 @@ def test_a_forgotten_trainer_frees_its_resources(big_ray):
     trainer = PyTorchTrainer(**REGRESSION, **PLAIN)
     trainer.train()
     assert_close(trainer, plain_training())
-    assert trainer.apply_all_operators(lambda op: type(op._tune_sgd.sync).__name__) == ["Sync"]
+    assert trainer.apply_all_operators(lambda op: type(op._tune_sgd.state.strategy).__name__) == [
+        "Strategy"
+    ]
     del trainer
     gc.collect()
     assert wait_until(lambda: not leftovers())

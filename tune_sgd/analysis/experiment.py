@@ -58,7 +58,7 @@ class Experiment:
     def best_config(self, metric: str | None = None, mode: str | None = None) -> dict[str, Any]:
         """The config of the best row that has a checkpoint, without its functions and classes."""
         row, _ = self._best(self._sweep.goal(metric, mode), needs_checkpoint=False)
-        config = self._sweep.stint_of(row).config
+        config = self._sweep.attempt_of(row).config
         lost = {
             name: value
             for name, value in history.hyperparameters(config).items()
@@ -86,7 +86,7 @@ class Experiment:
         config: Mapping[str, Any] | None = None,
     ) -> Any:
         """The model of `best_checkpoint`, as `load_model` gives it."""
-        from tune_sgd.checkpoint import model_from
+        from tune_sgd.checkpoint.models import model_from
 
         _, checkpoint = self._best(self._sweep.goal(metric, mode))
         assert checkpoint is not None
@@ -123,10 +123,8 @@ class Experiment:
         from tune_sgd.analysis import plots
 
         if trial_id is None:
-            return plots.schedule(
-                self._sweep,
-                self._sweep.ancestry(self._sweep.ranked(self._sweep.goal(None, None))[0]),
-            )
+            best = self._sweep.ranked(self._sweep.goal(None, None))[0]
+            return plots.schedule(self._sweep, self._sweep.ancestry(best))
         return plots.schedule(self._sweep, self.lineage(trial_id))
 
     def plot_time(self) -> Figure:

@@ -1,7 +1,5 @@
 """Writing a history as CSV or Parquet."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,12 +1,9 @@
 """Finding an experiment's folder and its trials, on any filesystem. Nothing is unpickled."""
 
-from __future__ import annotations
-
 import collections
 import json
 import os
 import posixpath
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +14,7 @@ import pyarrow
 import pyarrow.fs
 
 from tune_sgd import history
-from tune_sgd.errors import TuneSGDError
+from tune_sgd.errors import TuneSGDError, warn
 
 _STATE = "experiment_state-"
 _TRIAL_FILES = (history.PREFIX, "result.json", "params.json", "error.txt")
@@ -55,9 +52,8 @@ class Folder:
         self.trials = self._find_trials(own)
 
     def read(self, *parts: str) -> bytes:
-        with self.filesystem.open_input_stream(
-            posixpath.join(self.root, *parts), compression=None
-        ) as stream:
+        path = posixpath.join(self.root, *parts)
+        with self.filesystem.open_input_stream(path, compression=None) as stream:
             return bytes(stream.read())
 
     def path_of(self, *parts: str) -> Path | str:
@@ -79,9 +75,7 @@ class Folder:
         for name, state in (earlier | newest).items():
             trials.setdefault(name, TrialFolder(name)).state = state
         if not trials and not states:
-            sweeps = [
-                name for name, names in entries.items() if any(n.startswith(_STATE) for n in names)
-            ]
+            sweeps = [k for k, names in entries.items() if any(n.startswith(_STATE) for n in names)]
             hint = "Give the folder that holds the trials' folders."
             if sweeps:
                 hint = f"Did you mean {posixpath.join(self.location, max(sweeps))}?"
@@ -89,10 +83,9 @@ class Folder:
         if own is None:
             own = trials.keys() - (earlier.keys() - newest.keys())
             if len(own) < len(trials):
-                warnings.warn(
+                warn(
                     f"Left out {len(trials) - len(own)} trials of earlier sweeps in "
-                    f"{self.location}. Give each sweep a name of its own.",
-                    stacklevel=1,
+                    f"{self.location}. Give each sweep a name of its own."
                 )
         return [trial for name, trial in trials.items() if name in own]
 
@@ -100,9 +93,8 @@ class Folder:
         """The entries of the folder, under "", and of each folder in it."""
 
         def inside(path: str) -> list[Any]:
-            return list(
-                self.filesystem.get_file_info(pyarrow.fs.FileSelector(path, allow_not_found=True))
-            )
+            selector = pyarrow.fs.FileSelector(path, allow_not_found=True)
+            return list(self.filesystem.get_file_info(selector))
 
         try:
             kind = self.filesystem.get_file_info(self.root).type
@@ -112,9 +104,7 @@ class Folder:
             entries = collections.defaultdict(list)
             for entry in inside(self.root):
                 entries[""].append(entry.base_name)
-                if entry.type == pyarrow.fs.FileType.Directory and not entry.base_name.startswith(
-                    "."
-                ):
+                if entry.type == pyarrow.fs.FileType.Directory and entry.base_name[:1] != ".":
                     entries[entry.base_name] = [each.base_name for each in inside(entry.path)]
         except OSError as error:
             raise TuneSGDError(f"Cannot read {self.location}: {error}") from error

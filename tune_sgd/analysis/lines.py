@@ -1,16 +1,14 @@
 """The lines of a trial's history. Those that are damaged are named, and left out."""
 
-from __future__ import annotations
-
 import contextlib
+import fnmatch
 import json
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from tune_sgd import history
 from tune_sgd.analysis.folder import Folder, TrialFolder
-from tune_sgd.errors import TuneSGDError
+from tune_sgd.errors import TuneSGDError, warn
 
 Line = dict[str, Any]
 _RESULT = {"trial_id": str, "training_iteration": (int, float)}
@@ -20,10 +18,8 @@ _ORIGIN = {"stint": str, "iteration": (int, float)}
 
 
 def lines_of(folder: Folder, trial: TrialFolder) -> Iterator[Line]:
-    """Each has the fields of its kind, and each result follows the start of its own stint."""
-    names = [
-        n for n in trial.entries if n.startswith(history.PREFIX) and n.endswith(history.SUFFIX)
-    ]
+    """A trial's valid lines. Each result follows the start event of its own attempt."""
+    names = fnmatch.filter(trial.entries, f"{history.PREFIX}*{history.SUFFIX}")
     if names:
         yield from _history(folder, trial, names)
     elif "result.json" in trial.entries:
@@ -45,10 +41,9 @@ def _history(folder: Folder, trial: TrialFolder, names: list[str]) -> Iterator[L
             elif event is None:
                 orphans += 1
     if orphans:
-        warnings.warn(
+        warn(
             f"Left out {orphans} results of {trial.name}, because the start line that holds their "
-            "config is damaged or missing. Restore its history from a copy.",
-            stacklevel=1,
+            "config is damaged or missing. Restore its history from a copy."
         )
 
 
@@ -86,9 +81,7 @@ def _parse(folder: Folder, trial: TrialFolder, name: str) -> list[Line | str]:
         # A line that a kill cut short has no line end, unless the next start has added one.
         is_cut = '"start"' in texts[number] if number < len(texts) else content[-1] not in b"\r\n"
         if not is_cut:
-            warnings.warn(
-                f"Skipped the damaged line {number} of {trial.name}/{name}.", stacklevel=1
-            )
+            warn(f"Skipped the damaged line {number} of {trial.name}/{name}.")
     return lines
 
 
@@ -105,9 +98,7 @@ def _is_sound(line: Any, folder: Folder) -> bool:
 
 
 def _has(value: Any, fields: dict[str, Any]) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(value.get(name), kind) for name, kind in fields.items()
-    )
+    return isinstance(value, dict) and all(isinstance(value.get(k), fields[k]) for k in fields)
 
 
 def _has_origin(line: Line, name: str) -> bool:

@@ -1,7 +1,5 @@
 """The plots of a sweep. They use no pyplot, so they need no display and leave no global state."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping
@@ -19,6 +17,8 @@ from tune_sgd.analysis.sweep import Goal, Sweep
 _LEADERS = ("#1d62c9", "#e07b00", "#1a9467")
 _GREY, _INK = "#a9b1bd", "#39414d"
 _WIDTH = 9.5
+_EARLY = "stopped early"
+_SCHEDULE_LABELS = ("other trials", "this lineage", "cloned into another trial")
 _MOST_CURVES, _MOST_PANELS, _MOST_CATEGORIES = 300, 12, 12
 
 
@@ -28,29 +28,21 @@ def learning_curves(sweep: Sweep, goal: Goal) -> Figure:
     steps, scores = rows["training_iteration"].to_numpy(float), rows[goal.metric].to_numpy(float)
     curves = _curves(sweep, _thinned(ranking), steps, scores)
     others = [piece for trial in list(curves)[len(_LEADERS) :] for piece in curves[trial]]
-    axes.add_collection(
-        LineCollection(others, colors=_GREY, linewidths=0.9, alpha=_opacity(len(curves)))
-    )
+    alpha = _opacity(len(curves))
+    axes.add_collection(LineCollection(others, colors=_GREY, linewidths=0.9, alpha=alpha))
     for place, (trial, colour) in enumerate(zip(curves, _LEADERS, strict=False)):
         for number, piece in enumerate(curves[trial]):
             label = None if number else _text(f"{place + 1}. {trial}")
             style: Any = {"color": colour, "linewidth": 1.4 if place else 2.2, "zorder": 5 - place}
-            axes.plot(
-                *piece.T,
-                marker="o" if len(piece) == 1 else None,
-                markersize=3,
-                label=label,
-                **style,
-            )
+            style |= {"marker": "o" if len(piece) == 1 else None, "markersize": 3}
+            axes.plot(*piece.T, label=label, **style)
 
     trials = sweep.trials
     ended = trials[trials["trial_id"].isin(curves) & trials["status"].isin(["TERMINATED", "ERROR"])]
     early = ended[ended["training_iteration"] < steps.max()]
     if len(early):
         marker: Any = {"marker": "x", "s": 26, "linewidths": 1.1, "color": _INK, "zorder": 6}
-        axes.scatter(
-            early["training_iteration"], early[goal.metric], label="stopped early", **marker
-        )
+        axes.scatter(early["training_iteration"], early[goal.metric], **marker, label=_EARLY)
     axes.autoscale_view()
     _scale_scores(axes, scores, goal)
     _count_iterations(axes)
@@ -67,14 +59,8 @@ def hyperparameters(sweep: Sweep, goal: Goal) -> Figure:
     for index, (axes, name) in enumerate(zip(panels, names, strict=False)):
         places = _place_on(axes.xaxis, leaders[name])
         size = 24 if len(leaders) < 200 else 7
-        axes.scatter(
-            places,
-            scores,
-            s=size,
-            color=_GREY,
-            alpha=max(0.35, _opacity(len(leaders))),
-            linewidths=0,
-        )
+        alpha = max(0.35, _opacity(len(leaders)))
+        axes.scatter(places, scores, s=size, color=_GREY, alpha=alpha, linewidths=0)
         for place, score, colour in list(zip(places, scores, _LEADERS, strict=False))[::-1]:
             axes.scatter([place], [score], s=48, color=colour, edgecolors="white", zorder=3)
         axes.set_xlabel(_text(name.removeprefix("config/")))
@@ -97,21 +83,11 @@ def schedule(sweep: Sweep, lineage: pd.DataFrame) -> Figure:
         curves = _curves(sweep, trials, rows["training_iteration"].to_numpy(float), everyone)
         # A row's values held through the iteration that ends at it.
         pieces = [np.vstack([p[0] - (1, 0), p]) for trial in curves.values() for p in trial]
-        labels = (
-            ("other trials", "this lineage", "cloned into another trial")
-            if not index
-            else [None] * 3
-        )
-        axes.add_collection(
-            LineCollection(pieces, colors=_GREY, linewidths=0.9, alpha=0.7, label=labels[0])
-        )
-        axes.step(
-            [steps[0] - 1, *steps],
-            [own[0], *own],
-            color=_LEADERS[0],
-            linewidth=2.2,
-            label=labels[1],
-        )
+        labels = [None] * 3 if index else _SCHEDULE_LABELS
+        faint: Any = {"colors": _GREY, "linewidths": 0.9, "alpha": 0.7}
+        axes.add_collection(LineCollection(pieces, label=labels[0], **faint))
+        line: Any = {"color": _LEADERS[0], "linewidth": 2.2, "label": labels[1]}
+        axes.step([steps[0] - 1, *steps], [own[0], *own], **line)
         dot: Any = {"s": 26, "color": "white", "edgecolors": _LEADERS[0], "zorder": 3}
         axes.scatter(steps[handovers] - 1, own[handovers], label=labels[2], **dot)
         axes.set_title(_text(name.removeprefix("config/")), fontsize=10, color=_INK)
@@ -187,9 +163,8 @@ def _curves(
     curves = {}
     for trial in trials:
         rows = np.asarray(rows_of[trial])
-        pieces = np.split(
-            np.column_stack([steps[rows], values[rows]]), np.flatnonzero(np.isin(rows, jumps))
-        )
+        points = np.column_stack([steps[rows], values[rows]])
+        pieces = np.split(points, np.flatnonzero(np.isin(rows, jumps)))
         finite = [piece[np.isfinite(piece[:, 1])] for piece in pieces]
         curves[trial] = [piece for piece in finite if len(piece)]
     return curves
@@ -238,13 +213,9 @@ def _place_on(axis: Any, values: pd.Series) -> np.ndarray:
         sort=True,
     )
     stride = math.ceil(len(names) / _MOST_CATEGORIES)
-    slanted = (
-        {"rotation": 30, "ha": "right"}
-        if axis.axis_name == "x" and sum(map(len, names)) > 28
-        else {}
-    )
-    axis.set_ticks(
-        range(0, len(names), stride), [_text(name[:24]) for name in names[::stride]], **slanted
-    )
+    is_crowded = axis.axis_name == "x" and sum(map(len, names)) > 28
+    slanted = {"rotation": 30, "ha": "right"} if is_crowded else {}
+    labels = [_text(name[:24]) for name in names[::stride]]
+    axis.set_ticks(range(0, len(names), stride), labels, **slanted)
     axis.axes.set(**{f"{axis.axis_name}lim": (-0.5, len(names) - 0.5)})
     return codes.astype(float)

@@ -1,7 +1,5 @@
 """Reading the trials' histories into frames."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,12 +15,12 @@ from tune_sgd.metrics import is_score
 #: A dict takes many times the memory of a frame's row, so they are converted as they come.
 _ROWS_A_CHUNK = 20_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-#: A stint, and an iteration of it.
+#: An attempt, and an iteration of it.
 Origin = tuple[str, int]
 
 
 @dataclass
-class Stint:
+class Attempt:
     """A trial's run from one start to the next pause, error or end. Its config is fixed."""
 
     trial_id: str
@@ -42,7 +40,7 @@ class Checkpoint(NamedTuple):
 
 @dataclass
 class Records:
-    stints: dict[str, Stint] = field(default_factory=dict)
+    attempts: dict[str, Attempt] = field(default_factory=dict)
     #: Those that are still there.
     checkpoints: list[Checkpoint] = field(default_factory=list)
     saving_s: float = 0.0
@@ -56,33 +54,32 @@ def read_records(folder: Folder) -> Records:
     rows: list[dict[str, Any]] = []
     total = 0
     for trial in sorted(folder.trials, key=lambda t: t.state.get("trial_id", t.name)):
-        stint, saved = None, {}
+        attempt, saved = None, {}
         for line in lines_of(folder, trial):
             event = line.get(history.EVENT)
             if event == "start":
                 config, parent = history.decode(line["config"]), origin_of(line["parent"])
-                stint = records.stints[line["stint"]] = Stint(
-                    line["trial_id"], config, parent, total
-                )
+                attempt = Attempt(line["trial_id"], config, parent, total)
+                records.attempts[line["stint"]] = attempt
             elif event == "checkpoint":
                 saved[line["name"]] = origin_of(line["of"])
                 records.saving_s += line["time_s"]
-            elif stint is not None:
+            elif attempt is not None:
                 rows.append(line)
-                stint.count += 1
+                attempt.count += 1
                 total += 1
         records.checkpoints += [
             Checkpoint(trial.name, name, origin)
             for name, origin in saved.items()
             if origin is not None and name in trial.entries
         ]
-        records.trials.append(_summary(folder, trial, stint))
+        records.trials.append(_summary(folder, trial, attempt))
         if len(rows) >= _ROWS_A_CHUNK:
             chunks.append(pd.DataFrame(rows))
             rows = []
     if rows:
         chunks.append(pd.DataFrame(rows))
-    records.history = _assemble(chunks, list(records.stints.values()))
+    records.history = _assemble(chunks, list(records.attempts.values()))
     return records
 
 
@@ -98,12 +95,11 @@ def config_frame(configs: list[dict[str, Any]]) -> pd.DataFrame:
     return pd.DataFrame(rows, index=range(len(rows))).add_prefix("config/")
 
 
-def _summary(folder: Folder, trial: TrialFolder, last: Stint | None) -> dict[str, Any]:
+def _summary(folder: Folder, trial: TrialFolder, last: Attempt | None) -> dict[str, Any]:
     error = None
     if "error.txt" in trial.entries:
-        error = _COLOUR.sub(
-            "", folder.read(trial.name, "error.txt").decode(errors="replace")
-        ).strip()
+        text = folder.read(trial.name, "error.txt").decode(errors="replace")
+        error = _COLOUR.sub("", text).strip()
     return {
         "trial_id": last.trial_id if last else trial.state.get("trial_id", trial.name),
         "status": trial.state.get("status") or ("ERROR" if error else "UNKNOWN"),
@@ -112,17 +108,16 @@ def _summary(folder: Folder, trial: TrialFolder, last: Stint | None) -> dict[str
     }
 
 
-def _assemble(chunks: list[pd.DataFrame], stints: list[Stint]) -> pd.DataFrame:
+def _assemble(chunks: list[pd.DataFrame], attempts: list[Attempt]) -> pd.DataFrame:
     if not chunks:
-        return pd.DataFrame(
-            {"trial_id": pd.Series(dtype=str), "training_iteration": pd.Series(dtype=int)}
-        )
+        dtypes = {"trial_id": str, "training_iteration": int}
+        return pd.DataFrame({name: pd.Series(dtype=dtype) for name, dtype in dtypes.items()})
     frame = pd.concat(chunks, ignore_index=True)
     if "diverged" in frame and (diverged := frame["diverged"].eq(True)).any():
         for column in filter(is_score, frame.columns):
             frame[column] = frame[column].mask(diverged)
-    configs = config_frame([stint.config for stint in stints])
-    owners = np.repeat(np.arange(len(stints)), [stint.count for stint in stints])
+    configs = config_frame([attempt.config for attempt in attempts])
+    owners = np.repeat(np.arange(len(attempts)), [attempt.count for attempt in attempts])
     # The first is decided after a row is written, and the second is true only of some rows.
     frame = frame.drop(columns=["done", "checkpoint_dir_name"], errors="ignore")
     first = ["trial_id", "training_iteration"]

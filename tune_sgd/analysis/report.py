@@ -1,7 +1,5 @@
 """The leaderboard, and the one-page HTML report."""
 
-from __future__ import annotations
-
 import base64
 import io
 import math
@@ -61,11 +59,8 @@ def leaderboard(sweep: Sweep, goal: Goal | None) -> pd.DataFrame:
         "status": status,
     }
     table = pd.DataFrame({name: column.reindex(configs.index) for name, column in columns.items()})
-    return (
-        table.rename(columns=lambda name: name.removeprefix("config/"))
-        .map(shown)
-        .reset_index(drop=True)
-    )
+    table = table.rename(columns=lambda name: name.removeprefix("config/"))
+    return table.map(shown).reset_index(drop=True)
 
 
 def hint(sweep: Sweep) -> str | None:
@@ -83,22 +78,19 @@ def page(sweep: Sweep, goal: Goal | None) -> str:
     table = leaderboard(sweep, goal)
     status = table.iloc[:, -1]
     template = resources.files("tune_sgd.analysis").joinpath("report.html").read_text("utf-8")
-    return (
-        jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        .from_string(template)
-        .render(
-            name=sweep.folder.name,
-            trials=len(table),
-            results=len(sweep.rows),
-            statuses=status.value_counts().to_dict(),
-            goal=goal,
-            best=goal and _best(sweep, goal),
-            figures=_figures(sweep, goal) if goal else [],
-            hint=hint(sweep),
-            columns=list(table.columns),
-            rows=table.head(_MOST_ROWS).to_numpy().tolist(),
-            errors=_errors(sweep),
-        )
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(template).render(
+        name=sweep.folder.name,
+        trials=len(table),
+        results=len(sweep.rows),
+        statuses=status.value_counts().to_dict(),
+        goal=goal,
+        best=goal and _best(sweep, goal),
+        figures=_figures(sweep, goal) if goal else [],
+        hint=hint(sweep),
+        columns=list(table.columns),
+        rows=table.head(_MOST_ROWS).to_numpy().tolist(),
+        errors=_errors(sweep),
     )
 
 
@@ -116,7 +108,7 @@ def _best(sweep: Sweep, goal: Goal) -> dict[str, Any]:
     number = sweep.ranked(goal)[0]
     row = sweep.rows.iloc[number]
     _, checkpoint, caveat = sweep.best_saved(goal)
-    config = history.hyperparameters(sweep.stint_of(number).config)
+    config = history.hyperparameters(sweep.attempt_of(number).config)
     return {
         "trial": row["trial_id"],
         "iteration": row["training_iteration"],
@@ -136,18 +128,11 @@ def _best(sweep: Sweep, goal: Goal) -> dict[str, Any]:
 
 def _figures(sweep: Sweep, goal: Goal) -> list[tuple[str, str, str]]:
     broken = " A curve breaks where a trial took over other weights." if sweep.jumps else ""
-    figures = [
-        (
-            "Learning curves",
-            f"The three best are in colour.{broken}",
-            plots.learning_curves(sweep, goal),
-        )
-    ]
+    note = f"The three best are in colour.{broken}"
+    figures = [("Learning curves", note, plots.learning_curves(sweep, goal))]
     if sweep.has_mutations:
         lineage = sweep.ancestry(sweep.ranked(goal)[0])
-        note = (
-            "The hyperparameters that produced the best weights, across the trials that held them."
-        )
+        note = "The hyperparameters that led to the best weights, across the trials that held them."
         figures.append(("Schedule", note, plots.schedule(sweep, lineage)))
     if sweep.searched:
         note = "Each trial at its best iteration, with the values that it had then."
@@ -171,9 +156,8 @@ def _errors(sweep: Sweep) -> list[dict[str, Any]]:
         if text := trial["error"]:
             lines = [match[0] for match in _EXCEPTION.finditer(text)] or text.splitlines()
             tail = "\n".join(line[:500] for line in text.splitlines()[-_MOST_ERROR_LINES:])
-            group = groups.setdefault(
-                lines[-1], {"summary": lines[-1][:300], "text": tail, "trials": []}
-            )
+            first: Any = {"summary": lines[-1][:300], "text": tail, "trials": []}
+            group = groups.setdefault(lines[-1], first)
             group["trials"].append(trial["trial_id"])
     ordered = sorted(groups.values(), key=lambda group: -len(group["trials"]))
     return [group | {"others": len(ordered) - _MOST_ERRORS} for group in ordered[:_MOST_ERRORS]]

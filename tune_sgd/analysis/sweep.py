@@ -1,7 +1,5 @@
 """Questions about a sweep's records: which row is best, where it came from, what took the time."""
 
-from __future__ import annotations
-
 import functools
 import json
 import re
@@ -12,7 +10,7 @@ import pandas as pd
 
 from tune_sgd import history
 from tune_sgd.analysis.folder import Folder
-from tune_sgd.analysis.records import Checkpoint, Stint, config_frame, origin_of, read_records
+from tune_sgd.analysis.records import Attempt, Checkpoint, config_frame, origin_of, read_records
 from tune_sgd.errors import SettingsError, TuneSGDError
 
 _LOWER = {"loss", "error", "perplexity", "mse", "mae", "rmse", "wer", "nll"}
@@ -26,12 +24,12 @@ class Goal(NamedTuple):
 
     @property
     def sign(self) -> int:
-        """Times a score, it makes lower better."""
+        """The factor that turns a score into one where lower is better."""
         return 1 if self.mode == "min" else -1
 
 
 class Sweep:
-    """Rows go by their number in `rows`."""
+    """Answers questions about a sweep. A result is named by its row number in `rows`."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -43,29 +41,25 @@ class Sweep:
         trials = self.records.trials
         about = pd.DataFrame(trials, columns=["trial_id", "status", "error"])
         last = self.rows.drop_duplicates("trial_id", keep="last").filter(regex="^(?!config/)")
-        merged = about.merge(
-            last.astype({"trial_id": about["trial_id"].dtype}),
-            how="left",
-            on="trial_id",
-            suffixes=("", "_metric"),
-        )
+        last = last.astype({"trial_id": about["trial_id"].dtype})
+        merged = about.merge(last, how="left", on="trial_id", suffixes=("", "_metric"))
         return pd.concat([merged, config_frame([trial["config"] for trial in trials])], axis=1)
 
     @functools.cached_property
     def searched(self) -> list[str]:
         """The `config/` columns that have more than one value."""
-        configs = config_frame([stint.config for stint in self.records.stints.values()])
+        configs = config_frame([attempt.config for attempt in self.records.attempts.values()])
         return [str(name) for name in configs if configs[name].map(repr).nunique() > 1]
 
     @functools.cached_property
     def jumps(self) -> list[int]:
         """The rows that do not go on from the row before: after an exploit or a retry."""
-        stints = [stint for stint in self._stints[0] if stint.parent is not None]
-        return [stint.first for stint in stints if self.parent_row(stint) != stint.first - 1]
+        attempts = [attempt for attempt in self._attempts[0] if attempt.parent is not None]
+        return [each.first for each in attempts if self.parent_row(each) != each.first - 1]
 
     @property
     def has_mutations(self) -> bool:
-        configs = {(s.trial_id, repr(s.config)) for s in self._stints[0]}
+        configs = {(s.trial_id, repr(s.config)) for s in self._attempts[0]}
         return len(configs) > len({trial_id for trial_id, _ in configs})
 
     def goal(self, metric: str | None, mode: str | None) -> Goal:
@@ -74,9 +68,7 @@ class Sweep:
             raise TuneSGDError(f"No trial of {self.folder.location} has reported a result.")
         numeric = rows.select_dtypes("number").columns
         known = [name for name in numeric if not name.startswith("config/")]
-        defaults = [
-            name for name in (self.folder.metric, "val_loss", "train_loss") if name in known
-        ]
+        defaults = [n for n in (self.folder.metric, "val_loss", "train_loss") if n in known]
         metric = metric or next(iter(defaults), "val_loss")
         if metric not in known:
             shown = [name for name in known if name not in _BOOKKEEPING]
@@ -140,37 +132,37 @@ class Sweep:
         except (OSError, ValueError):
             return False
 
-    def _row_of(self, stint_id: str, iteration: int) -> int | None:
-        if (stint := self.records.stints.get(stint_id)) is None:
+    def _row_of(self, attempt_id: str, iteration: int) -> int | None:
+        if (attempt := self.records.attempts.get(attempt_id)) is None:
             return None
-        own = self._iterations[stint.first : stint.first + stint.count]
+        own = self._iterations[attempt.first : attempt.first + attempt.count]
         found = np.flatnonzero(own == iteration)
-        return stint.first + int(found[0]) if len(found) else None
+        return attempt.first + int(found[0]) if len(found) else None
 
     @functools.cached_property
     def _iterations(self) -> np.ndarray:
         return self.rows["training_iteration"].to_numpy()
 
     @functools.cached_property
-    def _stints(self) -> tuple[list[Stint], np.ndarray]:
-        """The stints that have rows, in order, and the first row of each."""
-        stints = [stint for stint in self.records.stints.values() if stint.count]
-        return stints, np.array([stint.first for stint in stints])
+    def _attempts(self) -> tuple[list[Attempt], np.ndarray]:
+        """The attempts that have rows, in order, and the first row of each."""
+        attempts = [attempt for attempt in self.records.attempts.values() if attempt.count]
+        return attempts, np.array([attempt.first for attempt in attempts])
 
-    def stint_of(self, row: int) -> Stint:
-        stints, firsts = self._stints
-        return stints[int(np.searchsorted(firsts, row, side="right")) - 1]
+    def attempt_of(self, row: int) -> Attempt:
+        attempts, firsts = self._attempts
+        return attempts[int(np.searchsorted(firsts, row, side="right")) - 1]
 
-    def parent_row(self, stint: Stint) -> int | None:
-        return None if stint.parent is None else self._row_of(*stint.parent)
+    def parent_row(self, attempt: Attempt) -> int | None:
+        return None if attempt.parent is None else self._row_of(*attempt.parent)
 
     def ancestry(self, last_row: int) -> pd.DataFrame:
         numbers: list[int] = []
         row: int | None = last_row
         while row is not None:
-            stint = self.stint_of(row)
-            numbers += range(row, stint.first - 1, -1)
-            row = self.parent_row(stint)
+            attempt = self.attempt_of(row)
+            numbers += range(row, attempt.first - 1, -1)
+            row = self.parent_row(attempt)
         return self.rows.iloc[numbers[::-1]].reset_index(drop=True)
 
     def time_spent(self) -> dict[str, float]:

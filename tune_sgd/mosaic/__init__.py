@@ -1,7 +1,5 @@
 """MosaicML Composer trainers as distributed trials."""
 
-from __future__ import annotations
-
 import importlib.util
 from typing import TYPE_CHECKING, Any
 

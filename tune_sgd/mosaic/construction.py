@@ -1,26 +1,18 @@
 """Calling the user's function so that the Trainer it builds fits this replica."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
+from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.mosaic.logger import RayLogger
 from tune_sgd.mosaic.quiet_import import composer
-from tune_sgd.sync.group import Group
 
 
 def construct(
-    init: Callable[[dict[str, Any]], Any],
-    config: dict[str, Any],
-    group: Group,
-    seed: int,
-    keep_loggers: bool,
-    callbacks: Sequence[Any],
+    init: Any, config: Any, comm: Communicator, seed: int, keep_loggers: bool, callbacks: Any
 ) -> tuple[Any, RayLogger]:
     """The Trainer, with `callbacks` after the user's, and its `RayLogger`.
 
@@ -47,10 +39,10 @@ def construct(
         options["callbacks"] = [*composer.utils.ensure_tuple(options.get("callbacks")), *callbacks]
         if options.get("seed") is None:
             # Composer adds the rank, and takes 32 bits.
-            options["seed"] = seed % (2**32 - group.size)
-        if group.device.type == "cuda":
+            options["seed"] = seed % (2**32 - comm.size)
+        if comm.device.type == "cuda":
             # It would take the GPU numbered by the local rank, and insist on plain NCCL.
-            options["device"] = composer.devices.DeviceGPU(group.device.index)
+            options["device"] = composer.devices.DeviceGPU(comm.device.index)
             options["device"].dist_backend = dist.get_backend()
         original(trainer, **options)
 

@@ -13,8 +13,7 @@ try:
 finally:
     _log.disabled = False
     if threading.current_thread() is threading.main_thread():
-        for _number, _handler in _handlers.items():
-            if _handler is not None:
-                signal.signal(_number, _handler)
+        for _number in (number for number in _handlers if _handlers[number] is not None):
+            signal.signal(_number, _handlers[_number])
 
 __all__ = ["composer"]

@@ -1,35 +1,29 @@
 """`MosaicTrainer` and `MosaicTrainable`."""
 
-from __future__ import annotations
-
 import copy
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray import tune
 
 from tune_sgd.errors import SettingsError, TuneSGDError
+from tune_sgd.mosaic.settings import ComposerSettings
 from tune_sgd.pool import capacity
-from tune_sgd.settings import Layer, resolve
-from tune_sgd.settings.checks import CHECKS, check_flag, function_of, refuse
-from tune_sgd.settings.layers import resolve_resources
+from tune_sgd.settings.checks import refuse
+from tune_sgd.settings.declaration import function_taking, method_taking
+from tune_sgd.settings.sources import SettingsSource, resolve, resolve_resources
 from tune_sgd.trial import resources
 from tune_sgd.trial.loggers import loggers
 from tune_sgd.trial.trainable import PoolTrainable
 
-_SHARED = (
-    *("config", "seed", "initialization_hook", "num_workers", "num_replicas", "use_gpu", "backend"),
-    *("resources_per_worker", "max_retries", "timeout_s", "start_timeout_s", "coordinator_cpus"),
-    *("placement_strategy", "stop_on_divergence"),
-)
 
-
-def _interval(name: str, value: Any) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"[1-9]\d*(ep|ba)", value):
-        raise refuse(name, value, "Give whole epochs or batches, as in '1ep' or '50ba'.")
-    return value
+@dataclass(frozen=True, kw_only=True)
+class _FitArguments(ComposerSettings):
+    #: With no other trial to make room for, the coordinator needs no CPU of its own.
+    coordinator_cpus: float = 0
+    run_config: tune.RunConfig | None = None
 
 
 class MosaicTrainable(PoolTrainable):
@@ -39,14 +33,7 @@ class MosaicTrainable(PoolTrainable):
     Its other keys are laid over `trainer_init_config`.
     """
 
-    _worker_class = "tune_sgd.mosaic.worker:MosaicWorker"
-    _required = ("trainer_init_per_worker",)
-    _checks = {name: CHECKS[name] for name in _SHARED} | {
-        "trainer_init_per_worker": function_of("config"),
-        "trainer_init_config": CHECKS["config"],
-        "keep_loggers": check_flag,
-        "report_interval": _interval,
-    }
+    _settings_class = ComposerSettings
 
 
 class MosaicTrainer:
@@ -58,41 +45,33 @@ class MosaicTrainer:
         num_workers: The number of replicas.
         use_gpu: One GPU for each replica.
         run_config: A `ray.tune.RunConfig`.
-        **settings: `report_interval`, `keep_loggers`, and the settings of replicas and trials
-            that docs/composer.rst lists.
+
+    docs/composer.rst lists the other settings.
     """
 
+    @method_taking(_FitArguments)
     def __init__(
         self,
         trainer_init_per_worker: Callable[[dict[str, Any]], Any],
         *,
-        trainer_init_config: Mapping[str, Any] | None = None,
-        num_workers: int | None = None,
-        use_gpu: bool | None = None,
         run_config: tune.RunConfig | None = None,
         **settings: Any,
     ) -> None:
         if run_config is not None and not isinstance(run_config, tune.RunConfig):
             raise refuse("run_config", run_config, "Give a ray.tune.RunConfig.")
-        named = {
-            "trainer_init_config": trainer_init_config,
-            "num_workers": num_workers,
-            "use_gpu": use_gpu,
-        }
-        # With no other trial to make room for, the coordinator needs no CPU of its own.
-        self._trainable = self.as_trainable(
-            trainer_init_per_worker, **{"coordinator_cpus": 0, **named, **settings}
-        )
-        resolve(self._trainable._bound, default_seed=0, required=MosaicTrainable._required)
+        settings.setdefault("coordinator_cpus", _FitArguments.coordinator_cpus)
+        self._trainable = self.as_trainable(trainer_init_per_worker, **settings)
+        resolve(ComposerSettings, self._trainable._bound, default_seed=0)
         self._run_config = run_config
 
     @staticmethod
+    @function_taking(ComposerSettings)
     def as_trainable(
         trainer_init_per_worker: Callable[[dict[str, Any]], Any] | None = None, **settings: Any
     ) -> type[MosaicTrainable]:
         """A `MosaicTrainable` with these settings bound. A trial's config overrides them."""
         keywords = {"trainer_init_per_worker": trainer_init_per_worker, **settings}
-        return MosaicTrainable._bind(Layer.from_keywords(keywords, MosaicTrainable._checks))
+        return MosaicTrainable._bind(SettingsSource.from_keywords(ComposerSettings, keywords))
 
     def fit(self) -> tune.Result:
         """Trains to the Trainer's `max_duration`. It starts Ray if Ray is not running.

@@ -1,1 +1,1 @@
-"""The replica actors: placing, starting, calling and replacing them. Needs Ray core, not torch."""
+"""A group of replicas: starting, calling and replacing them. Only one launcher needs Ray."""

@@ -1,18 +1,17 @@
 """Whether a request can ever fit this Ray, and what to say if not."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Mapping, Sequence
 
 import ray
 
-from tune_sgd.settings import PoolSettings
+from tune_sgd.settings.groups import PoolSettings
 
 logger = logging.getLogger(__name__)
 
 Resources = Mapping[str, float]
+Nodes = Sequence[Resources]
 
 
 def cluster_nodes() -> list[Resources]:
@@ -35,11 +34,7 @@ def may_autoscale() -> bool:
 
 
 def fits(
-    nodes: Sequence[Resources],
-    head: Resources,
-    worker: Resources,
-    count: int,
-    strategy: str = "PACK",
+    nodes: Nodes, head: Resources, worker: Resources, count: int, strategy: str = "PACK"
 ) -> bool:
     """Whether a `head` bundle, which may be empty, and `count` bundles of `worker` fit."""
     for home, node in enumerate(nodes):
@@ -76,11 +71,8 @@ def shortfall(
         total = sum(node.get(name, 0) for node in nodes)
         if needed <= total + 1e-9:
             continue
-        parts = (
-            f" ({head[name]:g} coordinator + {needed - head[name]:g} for workers)"
-            if name in head
-            else ""
-        )
+        own = head.get(name)
+        parts = f" ({own:g} coordinator + {needed - own:g} for workers)" if own else ""
         unit = name + "s" * (name in ("CPU", "GPU") and needed != 1)
         cause = f"needs {needed:g} {unit}{parts}, but {owner} has {total:g}"
         if name == "GPU" and not total:

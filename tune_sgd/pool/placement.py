@@ -1,27 +1,24 @@
-"""Reserving a place for each replica."""
-
-from __future__ import annotations
+"""Reserving a bundle of a Ray placement group for each replica."""
 
 import dataclasses
 import logging
 import weakref
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import ray
 from ray.util.placement_group import PlacementGroup
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.pool import capacity
-from tune_sgd.settings import PoolSettings
+from tune_sgd.settings.groups import PoolSettings
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Slot:
+class Bundle(NamedTuple):
     group: PlacementGroup
     #: -1 lets Ray choose among the group's bundles.
-    bundle: int
+    number: int
 
 
 class Reservation:
@@ -30,6 +27,7 @@ class Reservation:
     def __init__(self, settings: PoolSettings, replicas_per_bundle: int = 1) -> None:
         self._settings = settings
         self._replicas_per_bundle = replicas_per_bundle
+        self._bundle = {name: n * replicas_per_bundle for name, n in settings.resources.items()}
         self._groups: list[PlacementGroup] = []
         # A placement group outlives its handle, so a forgotten trainer would hold its CPUs.
         weakref.finalize(self, _remove, self._groups).atexit = False
@@ -40,11 +38,8 @@ class Reservation:
             return
         if not ray.is_initialized():
             ray.init()
-        pool = dataclasses.replace(
-            self._settings,
-            num_workers=replicas // self._replicas_per_bundle,
-            resources_per_worker=self._bundle() | {"CPU": self._bundle().get("CPU", 0)},
-        )
+        bundle, count = {"CPU": 0.0} | self._bundle, replicas // self._replicas_per_bundle
+        pool = dataclasses.replace(self._settings, num_workers=count, resources_per_worker=bundle)
         if (outer := _enclosing_group()) is not None:
             taken = ray.get_runtime_context().get_assigned_resources()
             first, *others = outer.bundle_specs
@@ -56,22 +51,17 @@ class Reservation:
                 raise SettingsError(problem)
             logger.warning("Waiting for the cluster to grow: %s", problem)
 
-    def add(self, replicas: int) -> list[Slot]:
+    def add(self, replicas: int) -> list[Bundle]:
         if not replicas:
             return []
         if (outer := _enclosing_group()) is not None:
-            return [Slot(outer, -1)] * replicas
-        bundles = [self._bundle()] * (replicas // self._replicas_per_bundle)
+            return [Bundle(outer, -1)] * replicas
+        bundles = [self._bundle] * (replicas // self._replicas_per_bundle)
         self._groups.append(ray.util.placement_group(bundles, strategy="PACK"))
-        return [
-            Slot(self._groups[-1], rank // self._replicas_per_bundle) for rank in range(replicas)
-        ]
+        return [Bundle(self._groups[-1], n // self._replicas_per_bundle) for n in range(replicas)]
 
     def release(self) -> None:
         _remove(self._groups)
-
-    def _bundle(self) -> dict[str, float]:
-        return {name: n * self._replicas_per_bundle for name, n in self._settings.resources.items()}
 
 
 def _enclosing_group() -> PlacementGroup | None:

@@ -1,13 +1,11 @@
 """A progress bar for a call on a pool."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tune_sgd.pool.base import Pool
+from tune_sgd.pool.pool import Pool
 
 _POLL_S = 0.2
 
@@ -23,15 +21,12 @@ def progress_bar(pool: Pool, label: str) -> Iterator[None]:
     finished = threading.Event()
 
     def show() -> None:
-        # A call that is over before the first poll draws nothing.
-        if finished.wait(_POLL_S):
-            return
-        with tqdm(desc=label, unit="batch", leave=False) as bar:
-            while not finished.is_set():
+        # The delay keeps a call that is over before the first poll from drawing anything.
+        with tqdm(desc=label, unit="batch", leave=False, delay=_POLL_S) as bar:
+            while not finished.wait(_POLL_S):
                 if (progress := pool.progress()) is not None:
                     bar.total = progress[1]
                     bar.update(progress[0] - bar.n)
-                finished.wait(_POLL_S)
 
     thread = threading.Thread(target=show, daemon=True)
     thread.start()

@@ -1,46 +1,45 @@
-"""One run after another on a pool, carried through lost replicas by snapshots."""
-
-from __future__ import annotations
+"""`Session`: the typed handle on a pool's runners. It carries a run through lost replicas."""
 
 import logging
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from tune_sgd.errors import CheckpointError, ReplicaLostError, ReplicaStuckError, TuneSGDError
+from tune_sgd.errors import CheckpointError, ReplicaLostError, TuneSGDError
 from tune_sgd.files import CHECKPOINT_FILE, SeenFile, replacing
-from tune_sgd.pool.base import Pool
-from tune_sgd.settings import Plan
+from tune_sgd.pool.pool import Pool
+from tune_sgd.pool.recovery import Event, Recovery, Response, State
+from tune_sgd.settings.spec import RunSpec
+
+if TYPE_CHECKING:
+    from tune_sgd.runners.base import Runner
 
 logger = logging.getLogger(__name__)
 
+RunnerT = TypeVar("RunnerT", bound="Runner[Any]")
 _T = TypeVar("_T")
 
 
-class Session:
+class Session(Generic[RunnerT]):
     """The run is built at the first call, so that a restore which follows costs no second build."""
 
-    def __init__(self, pool: Pool, plan: Plan, on_close: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, pool: Pool, spec: RunSpec[Any]) -> None:
         self.pool = pool
-        self._on_close = on_close
-        self._closed_by: str | None = None
-        self.begin(plan)
+        self._closed_by = ""
+        self.begin(spec)
 
-    def begin(self, plan: Plan) -> None:
-        """Drops the run, and starts another on the same replicas."""
-        self.plan = plan
+    def begin(self, spec: RunSpec[Any]) -> None:
+        """Discards the current model and optimizer, and prepares the replicas for a new trial."""
+        self.spec = spec
         self.restarts = 0
         self._setup_s = 0.0
-        self._built = False
-        #: With the plan, it rebuilds the run. None stands for a run that has just begun.
-        self._snapshot: bytes | None = None
-        self._snapshot_is_current = True
+        self._recovery = Recovery()
 
     @property
     def is_closed(self) -> bool:
-        return self._closed_by is not None
+        return self._recovery.state is State.CLOSED
 
     def take_setup_time(self) -> float:
         """The seconds spent on starting, building and restoring since this was last called."""
@@ -50,26 +49,21 @@ class Session:
     def start(self) -> None:
         self._attempt(lambda: None)
 
-    def read(self, method: str, *args: Any) -> list[Any]:
-        """Calls a method of the worker that leaves the run as it is."""
-        return self._attempt(lambda: self.pool.call("call", method, *args))
+    def read(self, call: Callable[[RunnerT], _T]) -> list[_T]:
+        """Makes a call that leaves the run as it is, such as `lambda runner: runner.save(None)`."""
+        return self._attempt(lambda: self._call(call))
 
     def change(
-        self, method: str, *args: Any, retries: int | None = None, fatal: bool = False
-    ) -> list[Any]:
-        """Calls a method that changes the run. With `fatal`, an error in it ends the session."""
-        retries = self.pool.settings.max_retries if retries is None else retries
-        return self._attempt(
-            lambda: self._changing(lambda: self.pool.call("call", method, *args), retries),
-            retries,
-            fatal,
-        )
+        self, call: Callable[[RunnerT], _T], retries: int | None = None, fatal: bool = False
+    ) -> list[_T]:
+        """Makes a call that changes the run. With `fatal`, an error in it ends the session."""
+        most = self.pool.settings.max_retries if retries is None else retries
+        return self._attempt(lambda: self._changing(lambda: self._call(call), most), most, fatal)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         def write(partial: Path) -> None:
             target = SeenFile.at(partial) if self.pool.is_beside_caller(every_rank=False) else None
-            saved = self.pool.call("call", "save", target)[0]
-            if saved is not None:
+            if (saved := self._call(lambda runner: runner.save(target))[0]) is not None:
                 partial.write_bytes(saved)
 
         try:
@@ -84,11 +78,10 @@ class Session:
     def load(self, source: str | os.PathLike[str] | bytes) -> None:
         def load() -> None:
             saved = source if isinstance(source, bytes) else self._locate(source)
-            if self._built:
-                self.pool.call("call", "load", saved)
+            if self._recovery.state is State.UNBUILT:
+                self._build(saved)
             else:
-                self.pool.call("build", self.plan, saved)
-                self._built = True
+                self._call(lambda runner: runner.load(saved))
 
         start, setup_s = time.perf_counter(), self._setup_s
         try:
@@ -102,7 +95,7 @@ class Session:
     def move(self, to: Callable[[], Pool], back: Callable[[], Pool]) -> None:
         """Goes on with the same run on the pool from `to`, or from `back` if that one fails."""
         self._attempt(self._take_snapshot)
-        self._built = False
+        self._recovery.on(Event.RANKS_CHANGED)
         try:
             self.pool = to()
             self._prepare(needs_run=True, keep_snapshot=False)
@@ -115,13 +108,10 @@ class Session:
             raise
 
     def close(self, force: bool = False, cause: str = "shutdown()") -> None:
-        if self._closed_by is None:
+        if not self.is_closed:
             self._closed_by = cause
-            self._snapshot = None
-            try:
-                self.pool.shutdown(force)
-            finally:
-                self._on_close()
+            self._recovery.close()
+            self.pool.shutdown(force)
 
     def _attempt(
         self,
@@ -130,71 +120,76 @@ class Session:
         fatal: bool = False,
         needs_run: bool = True,
     ) -> _T:
-        if self._closed_by is not None:
+        if self.is_closed:
             raise TuneSGDError(
                 f"These replicas were ended by {self._closed_by}. Create a new trainer, and "
                 "restore a checkpoint to go on."
             )
         left = self.pool.settings.max_retries if retries is None else retries
         while True:
-            prepared = False
+            started = False
             try:
                 self._prepare(needs_run, keep_snapshot=left > 0)
-                prepared = True
+                started = True
                 return action()
-            except ReplicaLostError as error:
-                self.pool.expect_loss()
-                if left and not self._snapshot_is_current and not prepared:
-                    self._snapshot = self.pool.salvage()
-                    self._snapshot_is_current = self._snapshot is not None
-                if not left or not self._snapshot_is_current:
-                    self.close(force=True, cause="the loss of a replica")
-                    raise
-                logger.warning("Recovering, and replaying the call. %s", str(error).split("\n")[0])
-                left -= 1
-                self.restarts += 1
-                self._built = False
             except BaseException as error:
-                survivable = isinstance(error, Exception) and not isinstance(
-                    error, ReplicaStuckError
-                )
-                if fatal or not prepared or not survivable:
-                    self.close(force=True, cause=f"an earlier {type(error).__name__}")
-                raise
+                if not self._recover(error, self._recovery.respond(error, left, started, fatal)):
+                    raise
+                left -= 1
+
+    def _recover(self, error: BaseException, response: Response) -> bool:
+        """Carries out a response. Returns whether the call can be made again."""
+        if is_loss := isinstance(error, ReplicaLostError):
+            self.pool.expect_loss()
+        if response is Response.SALVAGE and (snapshot := self.pool.salvage()) is not None:
+            self._recovery.on(Event.SNAPSHOT_TAKEN, snapshot)
+            response = Response.REPLAY
+        if response is Response.REPLAY:
+            logger.warning("Recovering, and replaying the call. %s", str(error).split("\n")[0])
+            self.restarts += 1
+            self._recovery.on(Event.RANKS_CHANGED)
+        elif response is not Response.RAISE:
+            cause = "the loss of a replica" if is_loss else f"an earlier {type(error).__name__}"
+            self.close(force=True, cause=cause)
+        return response is Response.REPLAY
 
     def _prepare(self, needs_run: bool, keep_snapshot: bool) -> None:
-        start = time.perf_counter()
+        start, recovery = time.perf_counter(), self._recovery
         may_grow = self.pool.can_grow()
-        if self._built and (keep_snapshot or may_grow) and not self._snapshot_is_current:
+        if recovery.state is State.UNSAVED and (keep_snapshot or may_grow):
             self.pool.form(grow=False)
             self._take_snapshot()
-        changed = self.pool.form(grow=may_grow or not self._built)
-        if changed or not self._built:
-            self._built = False
-            if needs_run or self._snapshot is not None:
-                self.pool.call("build", self.plan, self._snapshot)
-                self._built = True
+        if self.pool.form(grow=may_grow or recovery.state is State.UNBUILT):
+            recovery.on(Event.RANKS_CHANGED)
+        if recovery.state is State.UNBUILT:
+            if needs_run or recovery.snapshot is not None:
+                self._build(recovery.snapshot)
             self._setup_s += time.perf_counter() - start
 
     def _changing(self, action: Callable[[], _T], retries: int) -> _T:
-        if not retries:
-            self._snapshot, self._snapshot_is_current = None, False
-            return action()
         try:
             result = action()
+            if retries:
+                # Part of the call: a replica lost from here on must not take its work with it.
+                self._take_snapshot()
+            else:
+                self._recovery.on(Event.CHANGED)
         except ReplicaLostError:
             raise
         except Exception:
-            self._snapshot_is_current = False
+            self._recovery.on(Event.CHANGED)
             raise
-        # Part of the call: a replica lost from here on must not take the call's work with it.
-        self._snapshot = self.pool.call("call", "save", None)[0]
         return result
 
+    def _call(self, call: Callable[[RunnerT], _T]) -> list[_T]:
+        return self.pool.call(lambda replica: call(cast(RunnerT, replica.runner)))
+
+    def _build(self, saved: SeenFile | bytes | None) -> None:
+        self.pool.call(lambda replica: replica.build(self.spec, saved))
+        self._recovery.on(Event.BUILT)
+
     def _take_snapshot(self) -> None:
-        if not self._snapshot_is_current:
-            self._snapshot = self.pool.call("call", "save", None)[0]
-            self._snapshot_is_current = True
+        self._recovery.on(Event.SNAPSHOT_TAKEN, self._call(lambda runner: runner.save(None))[0])
 
     def _locate(self, path: str | os.PathLike[str]) -> SeenFile | bytes:
         file = Path(path).expanduser()

@@ -1,5 +1,1 @@
-"""One rank's work: its operator, data and state. Needs torch, never Ray."""
-
-#: Workers go by name, so that the process which starts them need not import torch.
-PYTORCH_WORKER = "tune_sgd.replica.pytorch:PyTorchWorker"
-STEPWISE_WORKER = "tune_sgd.replica.stepwise:StepwiseWorker"
+"""Module paths that the first release left in Tune's pickles. They must keep importing."""

@@ -1,56 +1,94 @@
-"""The settings, grouped by the layer that reads them. Defaults are declared here."""
+"""The settings that runners share, grouped by the layer that reads them."""
 
-from __future__ import annotations
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
-
-from tune_sgd.parcel import Parcel
+from tune_sgd.settings import checks
+from tune_sgd.settings.declaration import setting
 
 DEFAULT_BATCH_SIZE = 16
 
 
 @dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """What every runner takes. A runner's own settings are a subclass."""
+
+    #: The runner as "module:Class", so that a coordinator can name it without importing torch.
+    runner: ClassVar[str]
+
+    config: Mapping[str, Any] | None = setting(None, checks.check_dict, shown="``{}``")
+    """Hyperparameters."""
+    seed: int | None = setting(None, checks.count_from_zero, shown="by trial id, else drawn")
+    """Initial weights, data order and random layers. A loaded checkpoint's seed wins."""
+    initialization_hook: Callable[[], Any] | None = setting(None, checks.function_of())
+    """``f()``, run once in each replica's process, before any creator. A trial with another hook
+    gets new processes."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    #: The global batch. None takes the loader's, else `DEFAULT_BATCH_SIZE`.
-    batch_size: int | None = None
-    #: False when the user's data is already per rank.
-    shard_data: bool = True
-    #: Seeds `data_creator`, alike on every rank and in every trial.
-    data_seed: int = 0
-    #: The hyperparameters that the data depends on. None builds the data for every trial.
-    data_keys: tuple[str, ...] | None = None
+    batch_size: int | None = setting(
+        None, checks.check_count, shown=f"the loader's, else {DEFAULT_BATCH_SIZE}"
+    )
+    """The **global** batch. It need not divide by the worker count."""
+    dataloader_config: Mapping[str, Any] | None = setting(None, checks.loader_options, code=True)
+    """``DataLoader`` keywords. Those that set the order, and ``drop_last``, apply to training
+    only."""
+    shard_data: bool = setting(True, checks.check_flag)
+    """``False`` if data is already per rank."""
+    data_seed: int = setting(0, checks.count_from_zero)
+    """Seeds ``data_creator`` and validation's loading, alike on every rank and in every trial."""
+    data_keys: Sequence[str] | None = setting(None, checks.names)
+    """The hyperparameters that the data depends on. If given (``()`` too), a warm replica keeps its
+    data while they are unchanged, and ``data_creator`` raises on reading another."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepSettings:
-    #: The most samples that a replica forwards at once.
-    micro_batch_size: int | None = None
-    precision: str = "fp32"
-    max_grad_norm: float | None = None
-    scheduler_step_freq: str | None = None
-    strategy: str = "ddp"
-    #: The largest chunk of gradients that travels at once. None lets the strategy choose.
-    grad_shard_bytes: int | None = None
-    find_unused_parameters: bool = False
+class StrategySettings:
+    strategy: str = setting("ddp", checks.one_of("ddp", "ps", simple="ddp"))
+    """``"ps"`` is a sharded parameter server. ``"simple"`` means ``"ddp"``."""
+    precision: str = setting("fp32", checks.one_of("fp32", "bf16", "fp16"))
+    """``"bf16"`` or ``"fp16"``, by ``torch.amp``."""
+    max_grad_norm: float | None = setting(None, checks.positive)
+    """Clips the averaged gradient."""
+    grad_shard_bytes: int | None = setting(None, checks.check_count, shown="by strategy")
+    """The largest chunk of gradients that travels at once."""
+    find_unused_parameters: bool = setting(False, checks.check_flag)
+    """For models whose forward pass skips trainable parameters."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class PoolSettings:
-    #: 0 runs one replica in the calling process.
-    num_workers: int = 1
-    use_gpu: bool = False
-    resources_per_worker: Mapping[str, float] = field(default_factory=dict)
-    backend: str = "auto"
-    #: Recoveries from lost replicas, for each call.
-    max_retries: int = 0
-    #: How far a recovery may shrink the pool. None does not let it shrink.
-    min_workers: int | None = None
-    #: The longest wait for another rank.
-    timeout_s: float = 1800.0
-    #: The longest wait for the pool to start.
-    start_timeout_s: float = 600.0
+class LoopSettings(StrategySettings, DataSettings):
+    micro_batch_size: int | None = setting(None, checks.check_count)
+    """The most samples that a replica forwards at once. Gradients accumulate."""
+    scheduler_step_freq: str | None = setting(
+        None,
+        checks.one_of("batch", "epoch", "validation", "manual"),
+        shown="needed with a scheduler",
+    )
+    """``"batch"``, ``"epoch"``, ``"validation"`` or ``"manual"``. ``ReduceLROnPlateau`` is given
+    ``val_loss`` after each validation unless this is ``"manual"``."""
+    use_fp16: bool = setting(False, checks.check_flag)
+    """Means ``precision="fp16"``."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaSettings:
+    num_workers: int = setting(1, checks.count_from_zero)
+    """0 runs one replica in the calling process, for debuggers and tiny models."""
+    use_gpu: bool = setting(False, checks.check_flag)
+    """One GPU for each replica."""
+    resources_per_worker: Mapping[str, float] = setting({}, checks.resources, shown="1 CPU")
+    """Ray resources, such as ``{"CPU": 4, "GPU": 0.5}``. Torch's threads follow the CPUs."""
+    backend: str = setting("auto", checks.one_of("auto", "gloo", "nccl", "shm"))
+    """``"nccl"`` on whole GPUs, ``"shm"`` for CPU replicas on one machine, else ``"gloo"``."""
+    max_retries: int = setting(0, checks.count_from_zero)
+    """Recoveries from lost replicas, for each call."""
+    timeout_s: float = setting(1800.0, checks.positive)
+    """The longest wait for another rank."""
+    start_timeout_s: float = setting(600.0, checks.positive)
+    """The longest wait for the pool to start."""
 
     @property
     def resources(self) -> dict[str, float]:
@@ -60,75 +98,21 @@ class PoolSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PoolSettings(ReplicaSettings):
+    num_replicas: int | None = setting(None, checks.count_from_zero, alias_of="num_workers")
+    """Means ``num_workers``."""
+    min_workers: int | None = setting(None, checks.check_count, shown="``num_workers``")
+    """How far a recovery may shrink the pool."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrialSettings:
-    coordinator_cpus: float = 1.0
-    placement_strategy: str = "PACK"
-    #: None trains to the end of the epoch.
-    steps_per_iteration: int | None = None
-    #: None validates on everything.
-    validation_steps: int | None = None
-    stop_on_divergence: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class ComposerSettings:
-    #: Whole epochs or batches between results, in Composer's notation.
-    report_interval: str = "1ep"
-    #: Whether the Trainer's own loggers stay beside `RayLogger`.
-    keep_loggers: bool = False
-
-
-class _Code(Mapping[str, Any]):
-    def __init__(self, parcels: Mapping[str, Parcel]) -> None:
-        self._parcels = parcels
-        self._opened: dict[str, Any] = {}
-
-    def __getitem__(self, name: str) -> Any:
-        parcel = self._parcels[name]
-        if parcel.digest not in self._opened:
-            self._opened[parcel.digest] = parcel.open()
-        return self._opened[parcel.digest][name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._parcels)
-
-    def __len__(self) -> int:
-        return len(self._parcels)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """All that a replica needs to build a run."""
-
-    #: For each creator, the parcel that holds it. Creators given together share one.
-    code: Mapping[str, Parcel]
-    #: Dicts of hyperparameters. Later ones win, key by key.
-    configs: tuple[Parcel, ...]
-    seed: int
-    data: DataSettings
-    step: StepSettings
-    composer: ComposerSettings
-    #: How many replicas in a row make one worker of a `DistributedSGD`.
-    devices_per_worker: int = 1
-
-    def open_code(self) -> Mapping[str, Any]:
-        """New copies of the creators, each unpickled when it is first read."""
-        return _Code(self.code)
-
-    def open_config(self) -> dict[str, Any]:
-        """The one plain dict that creators and operators receive."""
-        config: dict[str, Any] = {}
-        for parcel in self.configs:
-            config.update(parcel.open())
-        if self.data.batch_size is not None:
-            config["batch_size"] = self.data.batch_size
-        return config
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    plan: Plan
-    pool: PoolSettings
-    trial: TrialSettings
-    #: The `initialization_hook`. It belongs to the processes, not to a run.
-    hook: Parcel | None
+    coordinator_cpus: float = setting(1.0, checks.amount)
+    """A trial reserves this, plus one bundle for each worker. 0 fits 2 workers on 2 CPUs. With
+    ``num_workers=0`` it reserves one bundle that serves as both."""
+    placement_strategy: str = setting(
+        "PACK", checks.one_of("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+    )
+    """One of Ray's placement-group strategies."""
+    stop_on_divergence: bool = setting(False, checks.check_flag)
+    """Ends a diverged trial. For ASHA and FIFO: it deadlocks synchronous PBT."""

@@ -1,7 +1,5 @@
 """Writes a trial's history straight to its storage, so that a killed driver loses no row."""
 
-from __future__ import annotations
-
 import json
 import time
 import uuid
@@ -16,18 +14,18 @@ _LINES_A_FILE = 50
 
 
 class HistoryWriter:
-    """For one stint: from a trial's start, or restart, to its next pause, error or end."""
+    """For one attempt: from a trial's start, or restart, to its next pause, error or end."""
 
     def __init__(
         self, filesystem: Any, folder: str, trial_id: str, config: Mapping[str, Any]
     ) -> None:
         self._filesystem = filesystem
         self._folder = folder
-        self._stint = uuid.uuid4().hex[:12]
+        self._attempt = uuid.uuid4().hex[:12]
         self._start: dict[str, Any] | None = {
             history.EVENT: "start",
             "format": history.FORMAT_VERSION,
-            "stint": self._stint,
+            "stint": self._attempt,
             "trial_id": trial_id,
             "config": history.encode(config),
         }
@@ -47,12 +45,11 @@ class HistoryWriter:
 
     def add_result(self, result: Mapping[str, Any]) -> None:
         self._write({key: value for key, value in result.items() if key != "config"})
-        self._origin = {"stint": self._stint, "iteration": result["training_iteration"]}
+        self._origin = {"stint": self._attempt, "iteration": result["training_iteration"]}
 
     def add_checkpoint(self, name: str, elapsed_s: float) -> None:
-        self._write(
-            {history.EVENT: "checkpoint", "name": name, "of": self._origin, "time_s": elapsed_s}
-        )
+        event = {"name": name, "of": self._origin, "time_s": elapsed_s}
+        self._write({history.EVENT: "checkpoint", **event})
 
     def _write(self, record: Mapping[str, Any]) -> None:
         text = json.dumps(record, default=repr) + "\n"
@@ -62,9 +59,8 @@ class HistoryWriter:
             self._filesystem.create_dir(self._folder)
             self._start = None
         if self._filesystem.type_name == "local":
-            with open(
-                Path(self._folder, history.PREFIX + history.SUFFIX), "a", encoding="utf-8"
-            ) as file:
+            path = Path(self._folder, history.PREFIX + history.SUFFIX)
+            with path.open("a", encoding="utf-8") as file:
                 file.write(text)
             return
         if len(self._lines) in (0, _LINES_A_FILE):

@@ -1,7 +1,5 @@
 """Loggers that take the place of Tune's defaults, without their faults."""
 
-from __future__ import annotations
-
 import csv
 import json
 from pathlib import Path
@@ -23,7 +21,7 @@ def loggers() -> list[Callback]:
     """Pass these as `callbacks`, and Tune leaves out its own JSON, CSV and TensorBoard loggers.
 
     progress.csv keeps keys that come late, and stays aligned after a restore. TensorBoard loses no
-    rows, shows every hyperparameter as it mutates, and leaves out a diverged trial's stand-ins.
+    rows, shows every hyperparameter as it mutates, and leaves out the scores of diverged trials.
     """
     return [JsonLogger(), CsvLogger(), TensorBoardLogger()]
 

@@ -4,26 +4,22 @@ Tune registers a class under its name, so two of one name would overwrite each o
 `Tuner.restore` asks for the name that the sweep began with.
 """
 
-from __future__ import annotations
-
 import contextlib
-import dataclasses
 import functools
 import types
 import zlib
 from typing import Any
 
-from tune_sgd.settings import Layer, PoolSettings
+from tune_sgd.settings.declaration import declarations
+from tune_sgd.settings.groups import PoolSettings
+from tune_sgd.settings.sources import SettingsSource
 
 # A restored sweep may well run on other hardware.
-_IGNORED = {field.name for field in dataclasses.fields(PoolSettings)} | {
-    "coordinator_cpus",
-    "placement_strategy",
-}
+_IGNORED = {*declarations(PoolSettings), "coordinator_cpus", "placement_strategy"}
 
 
-def name_for(base: str, layer: Layer) -> str:
-    values = {name: value for name, value in layer.values.items() if name not in _IGNORED}
+def name_for(base: str, source: SettingsSource) -> str:
+    values = {name: value for name, value in source.values.items() if name not in _IGNORED}
     return f"{base}_{zlib.crc32(repr(_outline(values, depth=3)).encode()) % 16**6:06x}"
 
 

@@ -1,7 +1,5 @@
 """Tune's population-based training, with the defaults and guards that these trials want."""
 
-from __future__ import annotations
-
 import functools
 import math
 import warnings
@@ -12,7 +10,9 @@ from ray.tune import schedulers
 from ray.tune.experiment import Trial
 from ray.tune.search.sample import Categorical, Float, Integer, Quantized
 
-from tune_sgd.trial import ray_private, resources
+from tune_sgd.errors import warn
+from tune_sgd.trial import resources
+from tune_sgd.trial.patches.base import is_ours
 
 
 class PopulationBasedTraining(schedulers.PopulationBasedTraining):
@@ -47,20 +47,10 @@ class PopulationBasedTraining(schedulers.PopulationBasedTraining):
         warnings.filterwarnings("ignore", "Consider boosting PBT performance")
         mutations = _choices_as_lists(hyperparam_mutations or {})
         explore = functools.partial(_explore, mutations, custom_explore_fn)
-        super().__init__(
-            time_attr,
-            metric,
-            mode,
-            perturbation_interval,
-            burn_in_period,
-            mutations,
-            quantile_fraction,
-            resample_probability,
-            perturbation_factors,
-            explore if mutations else custom_explore_fn,
-            *args,
-            **kwargs,
-        )
+        timing = time_attr, metric, mode, perturbation_interval, burn_in_period
+        mutating = mutations, quantile_fraction, resample_probability, perturbation_factors
+        hook = explore if mutations else custom_explore_fn
+        super().__init__(*timing, *mutating, hook, *args, **kwargs)
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         super().on_trial_add(tune_controller, trial)
@@ -77,16 +67,15 @@ class PopulationBasedTraining(schedulers.PopulationBasedTraining):
 
 
 def _reserve_for_config(trial: Trial) -> None:
-    if not ray_private.is_ours(trial):
+    if not is_ours(trial):
         return
     request = trial.get_trainable_cls().default_resource_request(trial.config)
-    if request != resources.doomed_request():
+    if request != resources.placeholder_request():
         trial.update_resources(request)
     elif request != trial.placement_group_factory:
-        warnings.warn(
+        warn(
             f"The mutated config of trial {trial.trial_id} is not valid or can never fit this "
-            "Ray, so the trial keeps its reservation. Narrow hyperparam_mutations.",
-            stacklevel=1,
+            "Ray, so the trial keeps its reservation. Narrow hyperparam_mutations."
         )
 
 

@@ -1,9 +1,6 @@
 """`PyTorchTrainable`."""
 
-from __future__ import annotations
-
-from tune_sgd.replica import PYTORCH_WORKER
-from tune_sgd.settings.checks import CHECKS
+from tune_sgd.runners.operator.settings import OperatorSettings
 from tune_sgd.trial.trainable import PoolTrainable
 
 
@@ -14,6 +11,4 @@ class PyTorchTrainable(PoolTrainable):
     the creators receive. `PyTorchTrainer.as_trainable` binds the settings that do not vary.
     """
 
-    _worker_class = PYTORCH_WORKER
-    _checks = CHECKS
-    _required = ("model_creator", "data_creator")
+    _settings_class = OperatorSettings

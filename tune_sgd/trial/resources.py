@@ -1,20 +1,17 @@
 """What a trial asks Tune for, and how many replicas it starts in what it got."""
 
-from __future__ import annotations
-
 import dataclasses
-import warnings
 
 import ray
 from ray.tune import PlacementGroupFactory
 
-from tune_sgd.errors import SettingsError
+from tune_sgd.errors import SettingsError, warn
 from tune_sgd.pool import capacity
-from tune_sgd.pool.placement import Slot
-from tune_sgd.settings import PoolSettings, TrialSettings
+from tune_sgd.pool.placement import Bundle
+from tune_sgd.settings.groups import PoolSettings, TrialSettings
 
 
-def doomed_request() -> PlacementGroupFactory:
+def placeholder_request() -> PlacementGroupFactory:
     """For a trial that can only fail. It fits a full cluster, so the error comes at once.
 
     Raising in the driver instead would end the whole sweep.
@@ -26,17 +23,16 @@ def full_request(pool: PoolSettings, trial: TrialSettings) -> PlacementGroupFact
     head = {"CPU": trial.coordinator_cpus}
     if not pool.num_workers:
         return PlacementGroupFactory([_as_coordinator(pool, trial).resources])
-    return PlacementGroupFactory(
-        [head, *[pool.resources] * pool.num_workers], strategy=trial.placement_strategy
-    )
+    bundles = [head, *[pool.resources] * pool.num_workers]
+    return PlacementGroupFactory(bundles, strategy=trial.placement_strategy)
 
 
 def request(pool: PoolSettings, trial: TrialSettings) -> PlacementGroupFactory:
     problem = shortfall(pool, trial) if ray.is_initialized() else None
     if problem and not capacity.may_autoscale():
-        return doomed_request()
+        return placeholder_request()
     if problem:
-        warnings.warn(f"Trials will wait for the cluster to grow: {problem}", stacklevel=1)
+        warn(f"Trials will wait for the cluster to grow: {problem}")
     return full_request(pool, trial)
 
 
@@ -58,40 +54,40 @@ def fit_to_reservation(
     trial: TrialSettings,
     got: PlacementGroupFactory,
     asked: PlacementGroupFactory | None,
-) -> tuple[PoolSettings, list[Slot]]:
-    """The pool that a trial starts, and a slot for each replica.
+) -> tuple[PoolSettings, list[Bundle]]:
+    """The pool that a trial starts in the reservation that it `got`, and each replica's bundle.
 
-    Args:
-        pool: From the trial's config.
-        trial: Likewise.
-        got: The trial's reservation.
-        asked: What the trainable's class would ask for this config, if that is not the usual.
+    `asked` is what the trainable's class would ask for this config, if that is not the usual.
     """
-    if got == doomed_request():
+    if got == placeholder_request():
         raise SettingsError(
             shortfall(pool, trial) or "Ray was too small when this trial was added. Run it again."
         )
     group = ray.util.get_current_placement_group()
     assert group is not None
     first = 0 if got.head_bundle_is_empty else 1
-    slots = [
-        Slot(group, index)
+    bundles = [
+        Bundle(group, index)
         for index, bundle in list(enumerate(got.bundles))[first:]
         if capacity.fits([bundle], {}, pool.resources, 1)
     ]
-    if got == asked or (not slots and first < len(got.bundles)):
+    if got == asked or (not bundles and first < len(got.bundles)):
         # The user's reservation, as by tune.with_resources: the config decides.
-        if len(slots) < pool.num_workers:
+        if len(bundles) < pool.num_workers:
             raise SettingsError(
                 f"num_workers={pool.num_workers} needs {pool.num_workers} bundles of "
                 f"{pool.resources} beside the coordinator's, but the trial's reservation "
-                f"{got.bundles} has {len(slots)}. Remove tune.with_resources, and use the settings "
-                "num_workers, resources_per_worker and coordinator_cpus."
+                f"{got.bundles} has {len(bundles)}. Remove tune.with_resources, and use the "
+                "settings num_workers, resources_per_worker and coordinator_cpus."
             )
-        slots = slots[: pool.num_workers]
+        bundles = bundles[: pool.num_workers]
     # Otherwise the reservation decides. A scheduler may have changed it and not the config, or
     # the config and not it.
-    if slots and len({str(got.bundles[slot.bundle]) for slot in slots}) == 1 and got != asked:
-        cpus = got.bundles[slots[0].bundle].get("CPU", 0)
+    if (
+        bundles
+        and len({str(got.bundles[bundle.number]) for bundle in bundles}) == 1
+        and got != asked
+    ):
+        cpus = got.bundles[bundles[0].number].get("CPU", 0)
         pool = dataclasses.replace(pool, resources_per_worker={**pool.resources, "CPU": cpus})
-    return dataclasses.replace(pool, num_workers=len(slots)), slots
+    return dataclasses.replace(pool, num_workers=len(bundles)), bundles

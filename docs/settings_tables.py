@@ -1,0 +1,63 @@
+"""Rewrites the tables of settings.rst from the settings' declarations. Run it after a change."""
+
+import ast
+import dataclasses
+import inspect
+import itertools
+import json
+import re
+import textwrap
+from pathlib import Path
+
+from tune_sgd.runners.operator.settings import OperatorSettings
+from tune_sgd.settings.declaration import declarations
+
+GROUPS = {group.__name__: group for group in OperatorSettings.__mro__}
+#: A comment that names the dataclasses, and the table after it.
+TABLE = re.compile(r"^\.\. declared in: (.+)\n\n(?:\.\. list-table::\n(?:\n?   .*\n)+)?", re.M)
+
+
+def descriptions(group):
+    """The docstring of each field that the dataclass itself declares."""
+    body = ast.parse(inspect.getsource(group)).body[0].body
+    return {
+        field.target.id: " ".join(after.value.value.split())
+        for field, after in itertools.pairwise(body)
+        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
+    }
+
+
+def default_of(group, name):
+    declared = declarations(group)[name]
+    if declared.required or declared.shown:
+        return declared.shown or "required"
+    value = next(field.default for field in dataclasses.fields(group) if field.name == name)
+    if isinstance(value, bool | str):
+        return f"``{json.dumps(value) if isinstance(value, str) else value}``"
+    return "none" if value is None else f"{value:g}"
+
+
+def table(match):
+    rows = [("Setting", "Default", "Meaning")]
+    for group in (GROUPS[name] for name in match[1].split(", ")):
+        rows += [
+            (f"``{n}``", default_of(group, n), text) for n, text in descriptions(group).items()
+        ]
+    lines = [
+        textwrap.fill(
+            cell, 100, initial_indent=start, subsequent_indent=" " * 7, break_on_hyphens=False
+        )
+        for row in rows
+        for cell, start in zip(row, ("   * - ", "     - ", "     - "), strict=True)
+    ]
+    head = f".. declared in: {match[1]}\n\n.. list-table::\n   :header-rows: 1\n\n"
+    return head + "\n".join(lines) + "\n"
+
+
+def with_fresh_tables(page):
+    return TABLE.sub(table, page)
+
+
+if __name__ == "__main__":
+    path = Path(__file__).with_name("settings.rst")
+    path.write_text(with_fresh_tables(path.read_text()))

@@ -1,0 +1,62 @@
+"""What the first release documented or wrote still works."""
+
+import pkgutil
+import tarfile
+
+import pytest
+import torch
+from ray import tune
+from torch.utils.data import DataLoader
+
+from tests import toys
+from tests.conftest import ROOT
+from tests.trial import released_sweep
+from tune_sgd import load_experiment, load_model
+
+DOCUMENTED = """
+    CheckpointError DistributedSGD PopulationBasedTraining PyTorchTrainable PyTorchTrainer
+    ReplicaError SettingsError TrainingOperator TuneSGDError load_experiment load_model loggers
+    analysis.experiment.Experiment
+"""
+#: Tune's files name these by the modules that they were defined in.
+PICKLED = """
+    replica.operator.TrainingOperator trial.pbt.PopulationBasedTraining trial.pbt._explore
+    trial.loggers.JsonLogger trial.loggers.CsvLogger trial.loggers.TensorBoardLogger
+    trial.pytorch.PyTorchTrainable trainer.PyTorchTrainer checkpoint.load_model
+    errors.ReplicaSettingsError errors.ReplicaLostError errors.ReplicaStuckError
+"""
+
+
+@pytest.mark.parametrize("path", (DOCUMENTED + PICKLED).split())
+def test_a_released_name_still_imports(path):
+    assert pkgutil.resolve_name(f"tune_sgd.{path}").__name__ == path.rpartition(".")[2]
+
+
+def test_a_bound_trainable_keeps_the_name_that_a_restore_asks_for():
+    assert released_sweep.trainable().__name__ == "PyTorchTrainable_234a6c"
+
+
+def test_an_interrupted_pbt_sweep_of_the_first_release_is_finished(small_ray, tmp_path):
+    with tarfile.open(ROOT / "tests" / "data" / "interrupted_pbt_format_1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert len(load_experiment(tmp_path / "sweep").history) == 10
+
+    results = tune.Tuner.restore(
+        str(tmp_path / "sweep"), released_sweep.trainable(), param_space=released_sweep.space()
+    ).fit()
+
+    assert not results.errors
+    assert sorted(result.metrics["lr"] for result in results) == [0.0123, 0.05]
+    for result in results:
+        # The clone took the donor's first 4 epochs.
+        model = toys.initial()
+        optimizer = toys.sgd(model, {})
+        for epoch in range(6):
+            optimizer.param_groups[0]["lr"] = 0.05 if epoch < 4 else result.metrics["lr"]
+            for inputs, target in DataLoader(toys.points(103), 6):
+                optimizer.zero_grad()
+                torch.nn.functional.mse_loss(model(inputs), target).backward()
+                optimizer.step()
+        toys.assert_close(toys.flat(load_model(result.checkpoint, toys.mlp)), model)
+    history = load_experiment(tmp_path / "sweep").history
+    assert history.groupby("trial_id")["training_iteration"].last().tolist() == [6, 6]

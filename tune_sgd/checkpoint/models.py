@@ -1,0 +1,70 @@
+"""Building the user's model from a checkpoint."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from tune_sgd.checkpoint.file import read
+from tune_sgd.checkpoint.weights import check_weights, load_weights
+from tune_sgd.errors import CheckpointError
+from tune_sgd.files import CHECKPOINT_FILE
+from tune_sgd.guarded_config import GuardedConfig
+from tune_sgd.seeding import isolated_rng
+
+
+def load_model(
+    path: str | os.PathLike[str] | Any,
+    model_creator: Callable[[dict[str, Any]], Any],
+    config: Mapping[str, Any] | None = None,
+) -> Any:
+    """Builds the model or models that a checkpoint holds, on the CPU and in eval mode.
+
+    Args:
+        path: A file from `PyTorchTrainer.save`, or a trial's `Checkpoint` or its folder.
+        model_creator: Called with the config that the checkpoint was trained with.
+        config: Laid over that config. Needed for hyperparameters that a checkpoint cannot
+            hold, such as classes and functions.
+    """
+    if hasattr(path, "as_directory"):
+        with path.as_directory() as directory:
+            return load_model(directory, model_creator, config)
+    if not isinstance(path, str | os.PathLike):
+        raise CheckpointError(f"load_model needs a path or a Tune Checkpoint, but got {path!r}.")
+    file = Path(path).expanduser()
+    file = file / CHECKPOINT_FILE if file.is_dir() else file
+    return model_from(file, str(path), model_creator, config)
+
+
+def model_from(source: Path | bytes, name: str, model_creator: Any, config: Any) -> Any:
+    try:
+        state = read(source)
+        full = {**state["config"], **(config or {})}
+        if withheld := set(state["config_omitted"]) - full.keys():
+            full = GuardedConfig(full, withheld, _not_kept)
+        return build_model(model_creator, state["models"], state["seed"], full)
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot load {name}: {error}.") from error
+
+
+def build_model(model_creator: Any, weights: list[Any], seed: int, config: Any) -> Any:
+    """What `model_creator` returns, with these weights, on the CPU and in eval mode."""
+    # Seeded as it was in training, for random tensors that a model keeps outside its state.
+    with isolated_rng(seed):
+        built = model_creator(config)
+    models = list(built) if isinstance(built, list | tuple) else [built]
+    if not all(isinstance(model, nn.Module) for model in models):
+        raise CheckpointError(f"model_creator returned a {type(built).__name__}, not a module")
+    check_weights(models, weights)
+    load_weights(models, weights)
+    for model in models:
+        model.cpu().eval()
+    return built
+
+
+def _not_kept(key: str) -> Exception:
+    return CheckpointError(
+        f"model_creator reads {key!r}, which a checkpoint cannot hold. Pass config={{{key!r}: ...}}"
+    )

@@ -1,0 +1,91 @@
+"""Calling `data_creator`, and keeping what it made for the next trial where that is safe."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from tune_sgd.distributed.communicator import Communicator
+from tune_sgd.errors import SettingsError
+from tune_sgd.guarded_config import GuardedConfig
+from tune_sgd.seeding import seed_all
+from tune_sgd.settings.groups import DataSettings
+from tune_sgd.settings.spec import RunSpec
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Any
+    validation: Any
+    #: What `data_creator` wrote into the config, such as a vocabulary's size.
+    additions: Mapping[str, Any]
+
+
+class DataCache:
+    def __init__(self) -> None:
+        self._key: object = None
+        self._data: Data | None = None
+
+    def get(self, spec: RunSpec[DataSettings], code: Mapping[str, Any], comm: Communicator) -> Data:
+        """The data for a run: what the last run had, if `data_keys` allows that."""
+        settings, config = spec.settings, spec.load_config()
+        key: object = object()
+        if settings.data_keys is not None:
+            names = tuple(settings.data_keys)
+            declared = cloudpickle.dumps({name: config[name] for name in names if name in config})
+            # A creator may look at its rank, which only matters if it shards the data itself.
+            place = None if settings.shard_data else (comm.rank, comm.size)
+            key = (spec.code["data_creator"].digest, settings.data_seed, place, names, declared)
+            withheld = config.keys() - set(names)
+            # With a new hyperparameter the creator runs again, so that reading it is refused.
+            key = key, withheld
+            config = GuardedConfig(config, withheld, functools.partial(_undeclared, names))
+        if self._data is None or key != self._key:
+            self._data = None  # Freed first, so that two data sets never share the memory.
+            self._data, self._key = _create(code["data_creator"], config, settings.data_seed), key
+        return self._data
+
+
+def _create(creator: Callable[..., Any], config: dict[str, Any], seed: int) -> Data:
+    before = dict(dict.items(config))
+    seed_all(seed)
+    made = creator(config)
+    additions = {k: v for k, v in dict.items(config) if k not in before or before[k] is not v}
+    is_list_of_data = isinstance(made, list) and made and _is_torch_data(made[0])
+    is_pair = isinstance(made, tuple) or is_list_of_data
+    parts = list(made) if is_pair else [made]
+    if len(parts) == 2 and parts[1] is None:
+        parts.pop()
+    if not 1 <= len(parts) <= 2 or not all(map(_is_data, parts)):
+        found = ", ".join(type(part).__name__ for part in parts)
+        hint = "Wrap tensors in a TensorDataset."
+        if any(isinstance(part, Iterator) for part in parts):
+            hint = "Wrap a generator in an IterableDataset, which can be read in every epoch."
+        raise SettingsError(
+            f"data_creator returned ({found}). Expected train or (train, validation), each a "
+            f"Dataset, IterableDataset or DataLoader. {hint}"
+        )
+    return Data(parts[0], parts[1] if len(parts) == 2 else None, additions)
+
+
+def _is_torch_data(value: Any) -> bool:
+    return isinstance(value, Dataset | DataLoader)
+
+
+def _is_data(value: Any) -> bool:
+    is_table = hasattr(value, "iloc")
+    if is_table or isinstance(value, torch.Tensor | np.ndarray | str | bytes | Mapping):
+        return False
+    return _is_torch_data(value) or (hasattr(value, "__getitem__") and hasattr(value, "__len__"))
+
+
+def _undeclared(names: tuple[str, ...], key: str) -> Exception:
+    return SettingsError(
+        f"data_creator read the hyperparameter {key!r}, which is not in data_keys={names}, so a "
+        "warm replica would keep stale data when it changes. Add it to data_keys."
+    )

@@ -1,0 +1,131 @@
+"""`ShardedLoader`: this rank's part of each global batch, checked against the other ranks'."""
+
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from tune_sgd.data.creation import Data
+from tune_sgd.data.indexed import IndexedReader
+from tune_sgd.data.order import repeatable_order
+from tune_sgd.data.source import Source, describe
+from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch
+from tune_sgd.data.stream import StreamReader
+from tune_sgd.distributed.communicator import Communicator
+from tune_sgd.errors import SettingsError
+from tune_sgd.settings.groups import DataSettings
+
+
+class ShardedLoader:
+    """Building one is collective."""
+
+    def __init__(
+        self, source: Source, comm: Communicator, shard: bool, seed: int, least: int
+    ) -> None:
+        self.source = source
+        #: Whether each rank has data of its own, instead of a part of every global batch.
+        self.per_rank = not shard and comm.size > 1
+        self._is_stream = source.is_iterable or source.is_prebatched
+        self._seed = seed
+        training = source.role == "training"
+        splitter = BatchSplitter(*(comm.rank, comm.size, least, training) if shard else ())
+        kind = StreamReader if self._is_stream else IndexedReader
+        self._reader = kind(source, splitter, comm.rank)
+        self._indexed = self._reader if isinstance(self._reader, IndexedReader) else None
+        #: The whole data, if it is plain tensors.
+        self.tensors = self._indexed and self._indexed.tensors
+        self._padding: LocalBatch | None = None
+        self._epoch: Iterator[LocalBatch] | None = None
+        sizes = self._compare_ranks(comm)
+        #: The global batch. None if the user's batch sampler or dataset decides.
+        self.batch_size = sum(sizes) if self.per_rank and all(sizes) else source.batch_size
+
+    def read(self, epoch: int, cursor: Cursor) -> Iterator[LocalBatch]:
+        return self._reader.read(self._seed, epoch, cursor)
+
+    def next_batch(self, epoch: int, cursor: Cursor) -> LocalBatch | None:
+        """The next batch, or None at the epoch's end. The epoch stays open until `close_epoch`."""
+        if self._epoch is None:
+            self._epoch = self.read(epoch, cursor)
+        return next(self._epoch, None)
+
+    def close_epoch(self) -> None:
+        self._epoch = None
+
+    def stop_subprocesses(self) -> None:
+        """Ends the loader subprocesses. They start again when the next batch is asked for."""
+        self._epoch = None
+        if self._indexed:
+            self._indexed.restart()
+
+    def count(self, epoch: int, cursor: Cursor) -> int | None:
+        """The global batches left in the epoch, if this rank can tell."""
+        indexed = None if self.per_rank else self._indexed
+        return indexed.count(self._seed, epoch, cursor) if indexed else None
+
+    def count_shares(self, most: int | None) -> int | None:
+        """How many of an epoch's first `most` batches have samples for this rank."""
+        if self._indexed is None:
+            return None
+        requests = itertools.islice(self._indexed.plan(self._seed, 0, Cursor()), most)
+        return sum(bool(request.local.samples) for request in requests)
+
+    def check_alike(self, local: LocalBatch | None, comm: Communicator) -> None:
+        """Collective for a stream: raises unless every rank cut `local` from the same batch."""
+        if self.per_rank or not self._is_stream:
+            return
+        seen = None if local is None else (local.total, local.last, local.fingerprint)
+        if len(set(comm.gather(seen))) > 1:
+            raise SettingsError(
+                f"The ranks read different samples from the {self.source.role} stream. If it "
+                "splits itself by rank, set shard_data=False. Otherwise, let it draw only from "
+                "the global generator of torch, NumPy or Python, which is seeded alike."
+            )
+
+    def padding_batch(self) -> LocalBatch:
+        """A batch to repeat at weight 0 while other ranks still have data."""
+        if self._padding is None:
+            first = next(self.read(0, Cursor()), None)
+            if first is None:
+                raise self.empty_error()
+            self._padding = first._replace(samples=0, last=True)
+        return self._padding
+
+    def empty_error(self) -> SettingsError:
+        if self.source.drop_last:
+            fix = f"With drop_last=True it needs batch_size={self.source.batch_size} samples."
+        elif self._is_stream:
+            fix = "An IterableDataset must start again on every call of __iter__."
+        else:
+            fix = "data_creator must return at least one sample."
+        return SettingsError(f"The {self.source.role} data gave no batch. {fix}")
+
+    def _compare_ranks(self, comm: Communicator) -> list[int]:
+        source = self.source
+        length = order = None
+        if not source.is_iterable:
+            length = len(source.dataset) if hasattr(source.dataset, "__len__") else None
+            order = zlib.crc32(repr(repeatable_order(source, self._seed)).encode())
+        ranks = comm.gather((source.batch_size, length, order))
+        if not self.per_rank and len(set(ranks)) > 1:
+            raise SettingsError(
+                f"data_creator gave the ranks different {source.role} data (lengths "
+                f"{[length for _, length, _ in ranks]}, or other sampling). Return the whole data "
+                "on every rank, or set shard_data=False if it is already per rank."
+            )
+        return [size for size, _, _ in ranks]
+
+
+def make_loaders(
+    data: Data, settings: DataSettings, options: Any, comm: Communicator, seed: int, least: int
+) -> tuple[ShardedLoader, ShardedLoader | None]:
+    """Collective. For training and validation. `least` is the smallest local training batch."""
+    source = describe(data.train, "training", settings, options, comm.rank, comm.size)
+    train = ShardedLoader(source, comm, settings.shard_data, seed, least)
+    if data.validation is None:
+        return train, None
+    settings = dataclasses.replace(settings, batch_size=train.batch_size)
+    source = describe(data.validation, "validation", settings, options, comm.rank, comm.size)
+    # Seeded by data_seed, so that every trial is scored on the same samples.
+    return train, ShardedLoader(source, comm, settings.shard_data, settings.data_seed, 1)

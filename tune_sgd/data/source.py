@@ -1,0 +1,185 @@
+"""One description for a Dataset, an IterableDataset or a DataLoader of the user's."""
+
+import ctypes
+import functools
+import signal
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    default_collate,
+    default_convert,
+    get_worker_info,
+)
+
+from tune_sgd.data.splitting import even_parts
+from tune_sgd.errors import SettingsError
+from tune_sgd.settings.groups import DEFAULT_BATCH_SIZE, DataSettings
+
+_PROCESS_OPTIONS = (
+    *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("prefetch_factor", "persistent_workers"),
+)
+_ORDER_OPTIONS = ("shuffle", "sampler", "batch_sampler", "drop_last", "generator")
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    #: "training" or "validation", for messages.
+    role: str
+    dataset: Any
+    #: What one batch holds before it is cut. None if the batch sampler or the dataset decides.
+    batch_size: int | None
+    shuffle: bool
+    sampler: Any
+    batch_sampler: Any
+    drop_last: bool
+    collate: Callable[[Any], Any]
+    process_options: Mapping[str, Any]
+
+    @property
+    def is_iterable(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    @property
+    def is_prebatched(self) -> bool:
+        """Whether each item of the dataset is a whole batch."""
+        return self.batch_size is None and self.batch_sampler is None
+
+    @property
+    def subprocesses(self) -> int:
+        return int(self.process_options.get("num_workers", 0))
+
+    @property
+    def needs_loader(self) -> bool:
+        return bool(self.subprocesses or self.process_options.get("pin_memory"))
+
+    def loader(self, dataset: Any, **keywords: Any) -> DataLoader[Any]:
+        """A loader that runs `dataset` in the user's subprocesses, and leaves its items alone."""
+        options = {**self.process_options, **keywords}
+        options["worker_init_fn"] = functools.partial(_start_worker, options.get("worker_init_fn"))
+        return DataLoader(dataset, batch_size=None, collate_fn=_same, **options)
+
+
+def describe(
+    data: Any, role: str, settings: DataSettings, loader_config: Any, rank: int, ranks: int
+) -> Source:
+    """Reads what `data_creator` returned. `settings.batch_size` is the global batch, if any."""
+    training = role == "training"
+    if not training:
+        loader_config = {k: v for k, v in loader_config.items() if k not in _ORDER_OPTIONS}
+    is_loader = isinstance(data, DataLoader)
+    dataset = data.dataset if is_loader else data
+    options: dict[str, Any] = _options_of(data, role) if is_loader else {"shuffle": training}
+    if loader_config.keys() & {"shuffle", "sampler", "batch_sampler"}:
+        options.update(shuffle=False, sampler=None, batch_sampler=None)
+    options.update(loader_config)
+    batch_sampler = options.get("batch_sampler")
+
+    batch_size = settings.batch_size if training or not is_loader else None
+    if batch_sampler is not None or (is_loader and options["batch_size"] is None):
+        if batch_size is not None:
+            raise SettingsError(
+                f"batch_size={batch_size} cannot take effect: the {role} loader's batch sampler "
+                "or dataset forms the batches. Leave it out, and let data_creator read a "
+                "hyperparameter of another name."
+            )
+    elif batch_size is None and is_loader:
+        batch_size = options["batch_size"]
+    else:
+        batch_size = batch_size or DEFAULT_BATCH_SIZE
+        if not settings.shard_data:
+            batch_size = _per_rank(batch_size, rank, ranks, training)
+
+    prebatched = batch_size is None and batch_sampler is None
+    source = Source(
+        role=role,
+        dataset=dataset,
+        batch_size=batch_size,
+        shuffle=bool(options.get("shuffle")),
+        sampler=options.get("sampler"),
+        batch_sampler=batch_sampler,
+        drop_last=bool(options.get("drop_last")),
+        collate=options.get("collate_fn") or (default_convert if prebatched else default_collate),
+        process_options={name: options[name] for name in _PROCESS_OPTIONS if name in options},
+    )
+    _check(source, settings, loader_config)
+    return source
+
+
+def _options_of(loader: DataLoader[Any], role: str) -> dict[str, Any]:
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        raise SettingsError(
+            f"The {role} loader is a {type(loader).__name__} with its own __iter__, which cannot "
+            "be cut among ranks. Move that work to a collate_fn, or wrap the loader in an "
+            "IterableDataset and return DataLoader(that, batch_size=None)."
+        )
+    options = {name: getattr(loader, name) for name in _PROCESS_OPTIONS}
+    options |= {name: getattr(loader, name) for name in ("batch_size", "drop_last", "collate_fn")}
+    if not isinstance(loader.dataset, IterableDataset):
+        has_own_batches = loader.batch_size is None and loader.batch_sampler is not None
+        name = "batch_sampler" if has_own_batches else "sampler"
+        options[name] = getattr(loader, name)
+    return options
+
+
+def _per_rank(batch_size: int, rank: int, ranks: int, training: bool) -> int:
+    if training and batch_size < ranks:
+        raise SettingsError(
+            f"batch_size={batch_size} is below num_workers={ranks}, so with shard_data=False some "
+            "ranks' data would never be read. Raise batch_size."
+        )
+    return max(1, len(even_parts(batch_size, ranks)[rank]))
+
+
+def _check(source: Source, settings: DataSettings, loader_config: Mapping[str, Any]) -> None:
+    batches = source.batch_sampler
+    samplers = [source.sampler, batches, getattr(batches, "sampler", None)]
+    asked = [name for name in ("shuffle", "sampler", "batch_sampler") if loader_config.get(name)]
+    if source.is_iterable and asked:
+        raise SettingsError(
+            f"dataloader_config has {asked[0]}, but an IterableDataset sets its own order. "
+            "Remove it, and shuffle inside the dataset."
+        )
+    if len(asked) > 1:
+        raise SettingsError(f"dataloader_config has both {asked[0]} and {asked[1]}. Keep one.")
+    if settings.shard_data and any(isinstance(s, DistributedSampler) for s in samplers):
+        raise SettingsError(
+            f"The {source.role} loader has a DistributedSampler, so its batches would be cut "
+            "among the ranks twice. Remove the sampler (best), or set shard_data=False."
+        )
+    if not source.is_iterable and not hasattr(source.dataset, "__len__") and not any(samplers):
+        raise SettingsError(
+            f"The {source.role} dataset, a {type(source.dataset).__name__}, has no __len__. Add "
+            "one, or make it an IterableDataset."
+        )
+    may_be_empty = not settings.shard_data and source.role == "validation"
+    is_sized = not source.is_iterable and hasattr(source.dataset, "__len__")
+    if is_sized and not len(source.dataset) and not may_be_empty:
+        raise SettingsError(
+            f"The {source.role} dataset is empty. data_creator must return at least one sample"
+            + ("." if source.role == "training" else ", or the training data alone.")
+        )
+
+
+def _same(item: Any) -> Any:
+    return item
+
+
+def _start_worker(users_function: Callable[[int], None] | None, worker_id: int) -> None:
+    if sys.platform == "linux" and dist.is_initialized() and dist.get_world_size() > 1:
+        # A fork holds copies of the replica's sockets. If it outlived a killed replica, the
+        # other ranks would not see them close.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    worker: Any = get_worker_info()
+    # The user's code expects its own dataset here, not the one that wraps it.
+    object.__setattr__(worker, "dataset", worker.dataset.users_dataset)
+    if users_function is not None:
+        users_function(worker_id)

@@ -1,0 +1,63 @@
+"""How a global batch is cut among the ranks, and what one rank gets of it."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Cursor(NamedTuple):
+    """How far an epoch has been read. It counts samples, so it outlasts a new batch size."""
+
+    #: A stream has one count for each loader subprocess. Empty at the start of an epoch.
+    samples: tuple[int, ...] = ()
+    #: The subprocess whose batch comes next.
+    turn: int = 0
+
+
+class LocalBatch(NamedTuple):
+    """One rank's part of a global batch."""
+
+    #: None if the rank has no share and needs no padding batch.
+    batch: Any
+    #: The samples in `batch`.
+    size: int
+    #: Those that count: 0 for a padding batch, which only keeps the rank in lockstep.
+    samples: int
+    #: The samples in the whole batch that this was cut from.
+    total: int
+    #: Whether it ends the epoch.
+    last: bool
+    #: Where the epoch stands after it.
+    cursor: Cursor
+    #: A checksum of a stream's first sample in this batch, which all ranks must agree on.
+    fingerprint: int = 0
+
+
+@functools.lru_cache(64)
+def even_parts(total: int, parts: int) -> tuple[range, ...]:
+    """`range(total)` in consecutive parts whose lengths differ by 1 at most, the longer first."""
+    length, longer = divmod(total, parts)
+    bounds = [part * length + min(part, longer) for part in range(parts + 1)]
+    return tuple(range(bounds[part], bounds[part + 1]) for part in range(parts))
+
+
+@dataclass(frozen=True)
+class BatchSplitter:
+    rank: int = 0
+    ranks: int = 1
+    #: The smallest share worth giving out. BatchNorm cannot train on one sample.
+    least: int = 1
+    #: Whether a rank with no share gets a padding batch, as training needs, or nothing.
+    pads: bool = True
+
+    def cut(self, total: int, offset: int = 0) -> tuple[range, int]:
+        """The samples that this rank loads from a batch of `total`, and how many of them count.
+
+        `offset` is the number of samples before the batch.
+        """
+        parts = even_parts(total, max(1, min(self.ranks, total // self.least)))
+        # In validation, tiny batches rotate among the ranks: torchmetrics fails on an idle rank.
+        place = self.rank if self.pads or total >= self.ranks else (self.rank - offset) % self.ranks
+        if place < len(parts):
+            return parts[place], len(parts[place])
+        return parts[0] if self.pads else range(0), 0

@@ -1,0 +1,1 @@
+"""Forming a group of ranks, and the collectives between them."""

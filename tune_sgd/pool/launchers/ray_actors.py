@@ -1,0 +1,115 @@
+"""Replicas as Ray actors, each pinned to a bundle of a placement group."""
+
+import functools
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from tune_sgd.pool.calls import Call
+from tune_sgd.pool.failure import Failure
+from tune_sgd.pool.launchers.base import Launcher, ReplicaHandle, Reply
+from tune_sgd.pool.launchers.ray_objects import RaySerialized
+from tune_sgd.pool.placement import Bundle, Reservation
+from tune_sgd.pool.ranks import ReplicaLocation
+from tune_sgd.pool.replica import Replica
+from tune_sgd.settings.groups import PoolSettings
+
+_WAKE_S = 1.0
+
+
+class RayLauncher(Launcher):
+    serialized = RaySerialized
+
+    def __init__(self, settings: PoolSettings, replicas_per_machine: int = 1) -> None:
+        super().__init__(settings)
+        self._reservation = Reservation(settings, replicas_per_machine)
+        #: One for each slot. A trial gives those that Tune reserved; others are added on demand.
+        self.bundles: list[Bundle] = []
+
+    def check_room(self, replicas: int) -> None:
+        self._reservation.check(replicas)
+
+    def launch(self, slots: range) -> list[ReplicaHandle]:
+        self.bundles += self._reservation.add(max(0, slots.stop - len(self.bundles)))
+        return [_ActorHandle(slot, self.bundles[slot], self.settings.resources) for slot in slots]
+
+    def release(self) -> None:
+        self._reservation.release()
+
+    def wait(self, replies: Sequence[Reply], count: int, timeout_s: float) -> list[Reply]:
+        # Ray keeps the error of a signal's handler (an alarm's, say) until its wait is over, and
+        # then wraps it in a SystemError. So each wait is short.
+        deadline = time.monotonic() + timeout_s
+        while replies:
+            left_s = max(0.0, deadline - time.monotonic())
+            try:
+                ready, _ = ray.wait([*replies], num_returns=count, timeout=min(left_s, _WAKE_S))
+            except SystemError as error:
+                raise error.__cause__ or error from None
+            if len(ready) >= count or left_s <= _WAKE_S:
+                return ready
+        return []
+
+    def result(self, reply: Reply) -> Any:
+        try:
+            return ray.get(reply)
+        except RayTaskError as error:
+            return Failure("code", str(error.cause), str(error))
+        except RayError as error:
+            return Failure("lost", f"Ray says: {error}")
+
+    def share(self, call: Call) -> Call:
+        # One copy in the object store serves all ranks.
+        return Call(call.path, tuple(ray.put(a) if isinstance(a, bytes) else a for a in call.args))
+
+    def own_node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    def describe_room(self) -> str:
+        free = ray.available_resources()
+        return f"Ray has free: { ({name: free.get(name, 0.0) for name in ('CPU', 'GPU')}) }"
+
+    @property
+    def is_running(self) -> bool:
+        return bool(ray.is_initialized())
+
+
+class ReplicaActor(Replica):
+    def locate(self) -> ReplicaLocation:
+        node, gpus = ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
+        gpu = str(gpus[0]) if gpus else None
+        return ReplicaLocation(node, ray.util.get_node_ip_address(), socket.gethostname(), gpu)
+
+
+@functools.cache
+def _actor_class() -> Any:
+    options: dict[str, Any] = {"concurrency_groups": {"probe": 1}}
+    return ray.remote(**options)(ReplicaActor)
+
+
+class _ActorHandle(ReplicaHandle):
+    def __init__(self, slot: int, bundle: Bundle, resources: Mapping[str, float]) -> None:
+        custom = dict(resources)
+        actor_class = _actor_class().options(
+            num_cpus=custom.pop("CPU", 0),
+            num_gpus=custom.pop("GPU", 0),
+            memory=custom.pop("memory", None),
+            resources=custom,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(bundle.group, bundle.number),
+        )
+        self._actor = actor_class.remote()
+        super().__init__(slot)
+
+    def send(self, call: Call) -> Reply:
+        return self._actor.run.remote(call.path, *call.args)
+
+    def probe(self, call: Call) -> Reply:
+        return self._actor.call.options(concurrency_group="probe").remote(call.path, *call.args)
+
+    def kill(self) -> None:
+        ray.kill(self._actor)

@@ -1,0 +1,242 @@
+"""`Pool`: a launcher's replicas as one torch.distributed group, formed anew after a fault."""
+
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from tune_sgd.errors import ReplicaError
+from tune_sgd.files import SeenFile
+from tune_sgd.pool import watch
+from tune_sgd.pool.calls import record
+from tune_sgd.pool.failure import Failure
+from tune_sgd.pool.launchers.base import Launcher, ReplicaHandle, Reply
+from tune_sgd.pool.ranks import assign_ranks, visible_gpus
+from tune_sgd.pool.replica import Replica
+from tune_sgd.settings.groups import PoolSettings
+from tune_sgd.settings.spec import RunSpec
+
+logger = logging.getLogger(__name__)
+
+#: How long a recovery waits for room for a replacement, before it goes on without it.
+ROOM_WAIT_S = 10.0
+_CLOSE_S = 5.0
+_T = TypeVar("_T")
+
+
+class Pool:
+    """The replicas start side by side as the pool is made. `form` waits for them."""
+
+    def __init__(self, launcher: Launcher, spec: RunSpec[Any]) -> None:
+        self.settings = launcher.settings
+        if not self.settings.num_workers:
+            # Only now, since it imports torch.
+            from tune_sgd.pool.launchers.in_process import InProcessLauncher
+
+            launcher = InProcessLauncher(self.settings)
+        self._launcher = launcher
+        self._runner, self._hook = spec.settings.runner, spec.initialization_hook
+        #: The replicas, by rank, and those that are not part of the group yet.
+        self._ranks: list[ReplicaHandle] = []
+        self._waiting: list[ReplicaHandle] = []
+        self._slots = 0
+        self._lost = False
+        self._said_fallback = False
+        self.grow_to(max(1, self.settings.num_workers))
+
+    def grow_to(self, count: int) -> None:
+        self._waiting += self._launcher.launch(range(self._slots, count))
+        #: `_needed` is the number of ranks that `form` cannot do without.
+        self._slots = self._needed = count
+        self._formed = False
+
+    def configure(self, settings: PoolSettings) -> None:
+        """Takes another trial's settings, for the same resources."""
+        old, self.settings = self.settings, settings
+        if (old.backend, old.timeout_s) != (settings.backend, settings.timeout_s):
+            self._formed = False
+
+    def expect_loss(self) -> None:
+        """Lets the next `form` replace the replicas that are gone."""
+        self._lost = True
+        self._break()
+
+    def form(self, grow: bool = True) -> bool:
+        """Readies the replicas for a call. Returns whether they changed, and so lost their run.
+
+        With `grow` false, a pool that went on without some replicas does not take them back yet.
+        """
+        if self._formed and not (grow and self.can_grow()):
+            return False
+        before = list(self._ranks)
+        deadline = time.monotonic() + self.settings.start_timeout_s
+        self._replace_lost()
+        if grow:
+            self._admit(deadline)
+        self._join(deadline)
+        self._formed = True
+        self._needed = min(self.settings.min_workers or self._slots, self._slots)
+        return self._ranks != before
+
+    def call(self, call: Callable[[Replica], _T]) -> list[_T]:
+        """Makes a call on every rank, such as `lambda replica: replica.sees(file)`."""
+        shared, timeout_s = self._launcher.share(record(call)), self.settings.timeout_s
+        replies = [handle.send(shared) for handle in self._ranks]
+        limit = f"timeout_s={timeout_s:g}"
+        return watch.collect(self._launcher, self._ranks, replies, self._break, timeout_s, limit)
+
+    def progress(self) -> tuple[int, int | None] | None:
+        """Rank 0's batches done and due. Another thread may ask during a call."""
+        for handle in self._ranks[:1]:
+            answer = self._answer(handle.probe(record(lambda replica: replica.progress())), 1)
+            return answer if isinstance(answer, tuple) else None
+        return None
+
+    def is_beside_caller(self, every_rank: bool) -> bool:
+        """Whether rank 0, or every rank, is on this machine."""
+        here, handles = self._launcher.own_node(), self._ranks if every_rank else self._ranks[:1]
+        return all(each.location and each.location.node_id == here for each in handles)
+
+    def sees(self, file: SeenFile) -> bool:
+        return self.is_beside_caller(every_rank=True) and all(self.call(lambda r: r.sees(file)))
+
+    def can_grow(self) -> bool:
+        """Whether a missing replica is ready, so that `form` can take it in."""
+        self._renew_replacements()
+        return bool(self._ready([handle.placed for handle in self._waiting], 0))
+
+    def salvage(self) -> bytes | None:
+        """A checkpoint from one surviving rank, if one alone can make it."""
+        for rank, handle in enumerate(self._ranks):
+            if self._has_left(handle, watch.GRACE_S):
+                reply = _send(handle, lambda replica: replica.runner.save(None, rank))  # noqa: B023
+                saved = self._answer(reply, self.settings.timeout_s)
+                if not isinstance(saved, Failure) or saved.kind != "lost":
+                    return saved if isinstance(saved, bytes) else None
+        return None
+
+    def shutdown(self, force: bool = False) -> None:
+        ranks, handles = self._ranks, self._ranks + self._waiting
+        self._ranks, self._waiting = [], []
+        try:
+            if self._formed and not force and self._launcher.is_running:
+                self._ready([_send(each, lambda r: r.close()) for each in ranks], _CLOSE_S)
+        finally:
+            for handle in handles if self._launcher.is_running else ():
+                handle.kill()
+            self._launcher.release()
+
+    def _ready(self, replies: Sequence[Reply], wait_s: float) -> list[Reply]:
+        return self._launcher.wait(replies, len(replies), wait_s)
+
+    def _answer(self, reply: Reply, wait_s: float) -> Any:
+        ready = self._ready([reply], wait_s)
+        return self._launcher.result(reply) if ready else Failure("timeout", "It did not answer.")
+
+    def _break(self) -> None:
+        """Has each rank leave the group as soon as its call returns, which unblocks its peers."""
+        self._formed = False
+        for handle in self._ranks:
+            handle.left = handle.left or _send(handle, lambda replica: replica.leave())
+
+    def _has_left(self, handle: ReplicaHandle, wait_s: float) -> bool:
+        return handle.left is None or self._answer(handle.left, wait_s) is None
+
+    def _replace_lost(self) -> None:
+        """Replaces the replicas that died, and any that are still blocked waiting for them."""
+        # After a mere error, a rank may still be busy with work that needs no peer.
+        wait_s = watch.GRACE_S if self._lost else self.settings.timeout_s
+        self._ready([handle.left for handle in self._ranks if handle.left is not None], wait_s)
+        gone = [handle for handle in self._ranks if not self._has_left(handle, 0)]
+        if gone and not self._lost:
+            raise watch.lost(self._ranks.index(gone[0]), gone[0], "was lost after the last error.")
+        for handle in gone:
+            handle.kill()
+            self._ranks.remove(handle)
+            self._start_replacement(handle.slot)
+
+    def _start_replacement(self, slot: int) -> None:
+        self._waiting += self._launcher.launch(range(slot, slot + 1))
+        self._waiting[-1].is_replacement = True
+
+    def _renew_replacements(self) -> bool:
+        """Ray may send a replacement to the lost machine, before it knows that one to be dead."""
+        answers = {h: self._answer(h.placed, 0) for h in self._waiting if h.is_replacement}
+        failed = [h for h, a in answers.items() if isinstance(a, Failure) and a.kind != "timeout"]
+        for handle in failed:
+            self._waiting.remove(handle)
+            self._start_replacement(handle.slot)
+        return bool(failed)
+
+    def _admit(self, deadline: float) -> None:
+        """Takes in the replicas that have found room. Waits for as many as the pool needs."""
+        missing = self._needed - len(self._ranks)
+        while True:
+            placed = [handle.placed for handle in self._waiting]
+            if self._lost:
+                self._ready(placed, min(ROOM_WAIT_S, self.settings.start_timeout_s))
+            if missing > 0:
+                self._await_room(placed, missing, deadline)
+            ready = self._ready(placed, 0)
+            if time.monotonic() > deadline or not self._renew_replacements():
+                break
+        self._lost = False
+        arrived = [handle for handle in self._waiting if handle.placed in ready]
+        self._waiting = [handle for handle in self._waiting if handle not in arrived]
+        # By slot, so that a replacement takes the rank of the replica that it replaces.
+        self._ranks = sorted(self._ranks + arrived, key=lambda handle: handle.slot)
+
+    def _await_room(self, placed: list[Reply], missing: int, deadline: float) -> None:
+        def arrived_by(moment: float) -> bool:
+            wait_s = min(moment, deadline) - time.monotonic()
+            return len(self._launcher.wait(placed, missing, wait_s)) >= missing
+
+        if arrived_by(time.monotonic() + 2 * ROOM_WAIT_S):
+            return
+        wanted = f"{missing} replicas of {self.settings.resources}"
+        logger.warning("Waiting for room for %s. %s.", wanted, self._launcher.describe_room())
+        if not arrived_by(deadline):
+            raise ReplicaError(
+                f"No room was found for {wanted} within start_timeout_s="
+                f"{self.settings.start_timeout_s:g}. {self._launcher.describe_room()}. Shut down "
+                "what holds the resources, ask for less, or let a recovery go on with fewer by "
+                "min_workers."
+            )
+
+    def _join(self, deadline: float) -> None:
+        settings, ranks = self.settings, self._ranks
+        limit = f"start_timeout_s={settings.start_timeout_s:g}"
+
+        def collect(replies: list[Reply]) -> list[Any]:
+            called, launcher = ranks[: len(replies)], self._launcher
+            return watch.collect(launcher, called, replies, self._break, math.inf, limit, deadline)
+
+        def start(handle: ReplicaHandle, location: Any) -> Reply:
+            if handle.gpus is not None:
+                return _send(handle, lambda replica: replica.leave())
+            gpus = visible_gpus(location, locations)
+            handle.location, handle.gpus = location, gpus
+            cpus = max(1, int(settings.resources.get("CPU", 0)))
+            return _send(handle, lambda r: r.start(self._runner, self._hook, gpus, cpus))
+
+        def join(handle: ReplicaHandle, info: Any) -> Reply:
+            return _send(handle, lambda replica: replica.join(dataclasses.replace(info, port=port)))
+
+        for handle in ranks:
+            handle.left = None
+        locations = collect([handle.placed for handle in ranks])
+        starts = list(map(start, ranks, locations))
+        infos = assign_ranks(settings, locations, [handle.gpus or [] for handle in ranks])
+        collect(starts)
+        address, timeout_s = infos[0].address, settings.start_timeout_s
+        (port,) = collect([_send(ranks[0], lambda replica: replica.listen(address, timeout_s))])
+        fallback = collect(list(map(join, ranks, infos)))[0]
+        if fallback and not self._said_fallback:
+            self._said_fallback = True
+            logger.warning("Exchanging gradients by gloo, which is slower: %s", fallback)
+
+
+def _send(handle: ReplicaHandle, call: Callable[[Replica], object]) -> Reply:
+    return handle.send(record(call))

@@ -1,0 +1,139 @@
+"""`Replica`: what runs in each of a pool's processes. It imports torch only in `start`."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import importlib
+import os
+import pkgutil
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tune_sgd.distributed.rank_info import LOOPBACK, RankInfo
+from tune_sgd.files import SeenFile
+from tune_sgd.pool.allocator import keep_freed_memory
+from tune_sgd.pool.failure import Failure
+from tune_sgd.pool.ranks import ReplicaLocation
+from tune_sgd.serialization import Serialized
+from tune_sgd.settings.spec import RunSpec
+
+if TYPE_CHECKING:
+    from tune_sgd.distributed.communicator import Communicator
+    from tune_sgd.runners.base import Runner, Saved
+
+
+class Replica:
+    """The group, the runner and torch's global switches, which all outlive a trial."""
+
+    #: Made when the replica first joins a group.
+    runner: Runner[Any]
+
+    def __init__(self, gpu: str | None = None) -> None:
+        self._gpu = gpu
+        self._thread = threading.get_ident()
+        self._comm: Communicator | None = None
+
+    def run(self, path: tuple[str, ...], *args: Any) -> Any:
+        """Makes a `Call`. An error comes back as a `Failure`, since it may not survive pickling."""
+        self._thread = threading.get_ident()
+        try:
+            return self.call(path, *args)
+        except BaseException as error:
+            failure = Failure.of(error)
+            # Its frames would keep the process group, and so its sockets, alive.
+            traceback.clear_frames(error.__traceback__)
+            return failure
+
+    def call(self, path: tuple[str, ...], *args: Any) -> Any:
+        method: Any = functools.reduce(getattr, path, self)
+        return method(*args)
+
+    def locate(self) -> ReplicaLocation:
+        return ReplicaLocation("local", LOOPBACK, socket.gethostname(), self._gpu)
+
+    def start(self, runner: str, hook: Serialized | None, gpus: Sequence[str], cpus: int) -> None:
+        # Ray leaves all GPUs visible to an actor that has none.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(cpus)
+        if "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(cpus)
+        keep_freed_memory()
+        if hook is not None:
+            hook.load()()
+        # Imports allocate much and free little, so collecting during them is wasted, and so is
+        # looking at their objects in each later collection.
+        gc.disable()
+        try:
+            # The first optimizer would import it, after other ranks have begun to wait.
+            importlib.import_module("torch._dynamo")
+            self._import(runner)
+        finally:
+            gc.freeze()
+            gc.enable()
+
+    def listen(self, address: str, timeout_s: float) -> int:
+        return self._rendezvous.listen(address, timeout_s)
+
+    def join(self, info: RankInfo) -> str | None:
+        """Joins a new group. Returns why it is on gloo, if it should have been on shared memory."""
+        os.environ.update(info.environment())
+        comm, fallback = self._rendezvous.join(info)
+        self._attach(comm)
+        return fallback
+
+    def leave(self) -> None:
+        """Closes this rank's connections, which frees the ranks that are waiting for it."""
+        if self._comm is not None:
+            self.runner.detach()
+            self._comm.close()
+            self._comm = None
+        if hasattr(self, "_rendezvous"):
+            self._rendezvous.leave()
+            # Gloo has no abort: its sockets close only when the last reference to it is gone.
+            gc.collect()
+
+    def build(self, spec: RunSpec[Any], saved: Saved | None) -> None:
+        self.end_run()
+        for restore in self._switches:
+            restore()
+        self.runner.set_up(spec, None if saved is None else self.runner.read(saved))
+
+    def end_run(self) -> None:
+        if hasattr(self, "runner"):
+            self.runner.tear_down()
+            # A run is full of cycles, and holds GPU memory and loader subprocesses.
+            gc.collect()
+
+    def close(self) -> None:
+        self.end_run()
+        self.leave()
+
+    def sees(self, file: SeenFile) -> bool:
+        return file.is_here()
+
+    def progress(self) -> tuple[int, int | None] | None:
+        return self.runner.progress() if hasattr(self, "runner") else None
+
+    def stack(self) -> str:
+        frame = sys._current_frames().get(self._thread)
+        return "".join(traceback.format_stack(frame)) if frame else ""
+
+    def _import(self, runner: str) -> None:
+        from tune_sgd.distributed.rendezvous import Rendezvous
+        from tune_sgd.training.switches import save_switches
+
+        self._runner_class = pkgutil.resolve_name(runner)
+        self._rendezvous = Rendezvous()
+        self._switches = save_switches()
+
+    def _attach(self, comm: Communicator) -> None:
+        if hasattr(self, "runner"):
+            self.runner.attach(comm)
+        else:
+            self.runner = self._runner_class(comm)
+        self._comm = comm

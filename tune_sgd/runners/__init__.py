@@ -1,0 +1,1 @@
+"""Runners: one for each kind of trial. A replica holds one. They need torch, never Ray."""

@@ -1,0 +1,107 @@
+"""`Runner`: what a pool needs of each kind of trial."""
+
+import abc
+import io
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+
+from tune_sgd.checkpoint import file
+from tune_sgd.distributed.communicator import Communicator
+from tune_sgd.errors import CheckpointError
+from tune_sgd.files import SeenFile
+from tune_sgd.serialization import Serialized
+from tune_sgd.settings.spec import RunSpec
+from tune_sgd.strategies.base import Strategy
+from tune_sgd.timeline import Timeline
+
+#: A checkpoint: a file that every rank has confirmed it sees, or the file's bytes.
+Saved = SeenFile | bytes
+_S = TypeVar("_S")
+
+
+class Runner(abc.ABC, Generic[_S]):
+    """One rank's side of a kind of trial, whose settings are `_S`. It outlives runs.
+
+    Every rank gets every call, in the same order, so any method may hold collectives.
+    """
+
+    #: The fields that it adds to a checkpoint. A framework has one, named after it.
+    checkpoint_fields: ClassVar[tuple[str, ...]]
+
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
+        #: Of the current run, if it uses one.
+        self.strategy: Strategy | None = None
+        on_gpu = comm.device.type == "cuda"
+        self.timeline = Timeline(torch.cuda.synchronize) if on_gpu else Timeline()
+
+    @abc.abstractmethod
+    def set_up(self, spec: RunSpec[_S], state: dict[str, Any] | None) -> None:
+        """Builds a run as a fresh process would, and goes on from the checkpoint `state` if any."""
+
+    @abc.abstractmethod
+    def iterate(self) -> dict[str, Any]:
+        """Trains up to the next result. Rank 0's is reported, and must hold "diverged"."""
+
+    @abc.abstractmethod
+    def state_dict(self, wanted: bool) -> dict[str, Any] | None:
+        """A checkpoint's content. It need only be assembled on the rank where it is `wanted`."""
+
+    @abc.abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Goes on from a checkpoint, with the current hyperparameters."""
+
+    def tear_down(self) -> None:
+        """Ends the run, if there is one, and frees what it holds. It must wait for no rank."""
+        self.detach()
+        self.strategy = None
+
+    def detach(self) -> None:
+        """Drops every reference to the torch.distributed group, which is about to be destroyed."""
+        if self.strategy is not None:
+            self.strategy.detach()
+
+    def attach(self, comm: Communicator) -> None:
+        """Takes a new group. If the ranks have changed, `set_up` comes next."""
+        self.comm = comm
+        if self.strategy is not None:
+            self.strategy.attach(comm)
+
+    def progress(self) -> tuple[int, int | None] | None:
+        """The batches done and due in the running call. Another thread asks."""
+        return None
+
+    def save(self, target: SeenFile | None, writer: int = 0) -> bytes | None:
+        """Writes a checkpoint into `target` if the rank `writer` sees it, or else returns it."""
+        state = self.state_dict(wanted=self.comm.rank == writer)
+        if state is None:
+            return None
+        if target is not None and target.is_here():
+            file.write(state, target.path)
+            return None
+        buffer = io.BytesIO()
+        file.write(state, buffer)
+        return buffer.getvalue()
+
+    def load(self, saved: Saved) -> None:
+        self.load_state_dict(self.read(saved))
+
+    def read(self, saved: Saved) -> dict[str, Any]:
+        """A checkpoint's content, having checked that this kind of runner wrote it."""
+        state = file.read(saved.path if isinstance(saved, SeenFile) else saved)
+        ours, theirs = (
+            self.checkpoint_fields,
+            list(state.keys() - {file.FORMAT_KEY, *file.COMMON_FIELDS}),
+        )
+        if set(ours).isdisjoint(theirs) and 1 in (len(ours), len(theirs)):
+            verb, name = ("saved", theirs[0]) if len(theirs) == 1 else ("not saved", ours[0])
+            raise CheckpointError(
+                f"it was {verb} by a {name.title()} trial. load_model gives its weights"
+            )
+        file.require(state, ours)
+        return state
+
+    def call_function(self, function: Serialized) -> bytes:
+        # Pickled here: Ray would take a returned generator for several results.
+        return function.dumps(function.load()())

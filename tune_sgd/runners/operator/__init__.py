@@ -1,0 +1,1 @@
+"""The runner behind `PyTorchTrainer` and `PyTorchTrainable`: creators and a `TrainingOperator`."""

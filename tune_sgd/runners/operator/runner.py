@@ -1,0 +1,149 @@
+"""`OperatorRunner`: builds a `TrainingLoop` from the user's creators, and saves and loads it."""
+
+import gc
+from collections.abc import Mapping
+from typing import Any
+
+from tune_sgd.checkpoint.encoding import decode
+from tune_sgd.data.creation import Data, DataCache
+from tune_sgd.data.loader import make_loaders
+from tune_sgd.distributed.communicator import Communicator
+from tune_sgd.errors import CheckpointError, SettingsError
+from tune_sgd.runners.base import Runner
+from tune_sgd.runners.operator.settings import OperatorSettings
+from tune_sgd.seeding import derive_seed, seed_all
+from tune_sgd.serialization import Serialized
+from tune_sgd.settings.spec import RunSpec
+from tune_sgd.training.components import build_components
+from tune_sgd.training.loop import TrainingLoop
+from tune_sgd.training.loss_weights import LossWeights
+from tune_sgd.training.operator import OperatorContext, TrainingOperator, overridden_hooks
+from tune_sgd.training.state import FIELDS, TrainState
+
+
+class OperatorRunner(Runner[OperatorSettings]):
+    checkpoint_fields = FIELDS
+    #: Set from `set_up` to `tear_down`, as is `strategy`.
+    loop: TrainingLoop
+
+    def __init__(self, comm: Communicator) -> None:
+        super().__init__(comm)
+        self._cache = DataCache()
+        self._data: Data | None = None
+
+    def set_up(self, spec: RunSpec[OperatorSettings], state: dict[str, Any] | None) -> None:
+        code = spec.load_code()
+        self._spec, self._data = spec, self._cache.get(spec, code, self.comm)
+        self.loop = self._build(code, spec.seed if state is None else state["seed"])
+        self.strategy = self.loop.state.strategy
+        if state is not None:
+            _load(self.loop, state)
+
+    def iterate(self) -> dict[str, Any]:
+        settings = self._spec.settings
+        return self.loop.iterate(settings.steps_per_iteration, settings.validation_steps)
+
+    def state_dict(self, wanted: bool) -> dict[str, Any] | None:
+        return self.loop.state.state_dict(wanted, self.loop.operator.state_dict())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """If it fails, the run stays as it was."""
+        loop = self.loop
+        # The seed may have shaped more than the weights, and the user's code cannot be undone.
+        has_state = "load_state_dict" in overridden_hooks(type(loop.operator))
+        if state["seed"] != loop.state.seed or has_state:
+            loop = self._build(self._spec.load_code(), state["seed"])
+        _load(loop, state)
+        if loop is not self.loop:
+            self.detach()
+            self.loop, self.strategy = loop, loop.state.strategy
+            # The old run is full of cycles, and would keep a second copy of the model.
+            gc.collect()
+
+    def tear_down(self) -> None:
+        super().tear_down()
+        self._data = None
+        vars(self).pop("loop", None)
+
+    def detach(self) -> None:
+        super().detach()
+        if self.strategy is not None:
+            # Loader subprocesses are forks, with copies of the group's sockets.
+            for loader in filter(None, (self.loop.train_loader, self.loop.validation_loader)):
+                loader.stop_subprocesses()
+
+    def progress(self) -> tuple[int, int | None] | None:
+        steps = None if self.strategy is None else self.loop.steps
+        return None if steps is None else (steps.batches, steps.length)
+
+    def update_scheduler(self, metric: float | None) -> None:
+        schedule = self.loop.state.schedule
+        if not schedule.schedulers or schedule.frequency != "manual":
+            raise SettingsError(
+                "update_scheduler needs a scheduler_creator and scheduler_step_freq='manual', but "
+                f"there are {len(schedule.schedulers)} schedulers and scheduler_step_freq="
+                f"{schedule.frequency!r}."
+            )
+        schedule.tick("manual", metric)
+
+    def call_with_operator(self, function: Serialized) -> bytes:
+        return function.dumps(function.load()(self.loop.operator))
+
+    def model_recipe(self) -> tuple[list[dict[str, Any]], int, dict[str, Any]]:
+        """On rank 0, the weights, and the seed and config that the models were built with."""
+        state, wanted = self.loop.state, self.comm.rank == 0
+        return state.strategy.model_states(wanted), state.seed, dict(state.config if wanted else {})
+
+    def _build(self, code: Mapping[str, Any], seed: int) -> TrainingLoop:
+        assert self._data is not None
+        settings, comm = self._spec.settings, self.comm
+        config = self._spec.load_config() | dict(self._data.additions)
+        given_config = dict(config)
+        operator_class = code.get("training_operator_cls", TrainingOperator)
+        overridden = overridden_hooks(operator_class)
+        user_steps = bool({"train_batch", "train_epoch"} & overridden)
+
+        seed_all(seed, comm.device)
+        components = build_components(code, config, comm, settings, self.timeline, user_steps)
+        state, criterion = TrainState(components, given_config, seed), components.criterion
+        least = 2 if state.strategy.buffers.has_batch_norm else 1
+        options = code.get("dataloader_config", {})
+        train, validation = make_loaders(self._data, settings, options, comm, seed, least)
+
+        operator: TrainingOperator = operator_class()
+        weights = LossWeights(operator, state, overridden, settings.micro_batch_size)
+        operator._tune_sgd = context = OperatorContext(state, weights)
+        operator.config = config
+        operator.criterion = context.fallback_criterion if criterion is None else criterion
+        seed_all(derive_seed("setup", seed), comm.device)
+        operator.setup(config)
+        if user_steps:
+            state.strategy.watch_user_steps(operator_class.__name__, bool(weights.micro_batch_size))
+
+        state.start_schedule(settings.scheduler_step_freq)
+        if state.schedule.needs_validation and validation is None:
+            raise SettingsError(
+                "The scheduler steps after each validation, but there is no validation data. "
+                "Return (train, validation) from data_creator, or change scheduler_step_freq."
+            )
+        return TrainingLoop(operator, train, validation)
+
+
+def _load(loop: TrainingLoop, state: Mapping[str, Any]) -> None:
+    name = type(loop.operator).__name__
+
+    def load_operator() -> None:
+        try:
+            loop.operator.load_state_dict(decode(state["operator"]))
+        except Exception as error:
+            raise CheckpointError(f"{name}.load_state_dict raised {error!r}") from error
+
+    has_state = "load_state_dict" in overridden_hooks(type(loop.operator))
+    if state["operator"] and not has_state:
+        raise CheckpointError(
+            f"it holds an operator's state, but {name} has no load_state_dict to take it. Use the "
+            "operator that saved it, or add that method"
+        )
+    per_rank = loop.train_loader.per_rank
+    loop.state.load_state_dict(state, per_rank, load_operator if has_state else None)
+    loop.train_loader.close_epoch()

@@ -1,0 +1,1 @@
+"""The runner behind `DistributedSGD`: a module whose call gives its loss, one step at a time."""

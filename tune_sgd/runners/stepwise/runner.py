@@ -1,0 +1,130 @@
+"""`StepwiseRunner`: makes one update for each call, on a batch that the driver may send."""
+
+import copy
+import pickle
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from tune_sgd.data.batches import count_samples, slice_batch, to_device
+from tune_sgd.data.position import Position
+from tune_sgd.data.splitting import BatchSplitter
+from tune_sgd.errors import SettingsError
+from tune_sgd.runners.base import Runner
+from tune_sgd.runners.stepwise.settings import StepwiseSettings
+from tune_sgd.seeding import derive_seed, seed_all, step_seed
+from tune_sgd.serialization import Serialized
+from tune_sgd.settings.checks import accepts
+from tune_sgd.settings.spec import RunSpec
+from tune_sgd.training import health
+from tune_sgd.training.components import build_components
+from tune_sgd.training.state import FIELDS, TrainState
+
+
+class WorkerView(NamedTuple):
+    """What `foreach_worker` passes: a worker's first replica."""
+
+    worker_idx: int
+    device: torch.device
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+
+
+class StepwiseRunner(Runner[StepwiseSettings]):
+    checkpoint_fields = FIELDS
+    state: TrainState
+
+    def set_up(self, spec: RunSpec[StepwiseSettings], state: dict[str, Any] | None) -> None:
+        code, config, comm = dict(spec.load_code()), spec.load_config(), self.comm
+        self._place = divmod(comm.rank, spec.settings.devices_per_worker)
+        creator = code["model_creator"]
+        code["model_creator"] = lambda _: creator(*self._place)
+        # By rank, for models that make their own data. All then take rank 0's weights.
+        seed = derive_seed("model", spec.seed, comm.rank) if comm.rank else spec.seed
+        seed_all(seed, comm.device)
+        components = build_components(code, config, comm, spec.settings, self.timeline)
+        if len(components.strategy.models) > 1:
+            raise SettingsError("model_creator returned several modules. Expected one.")
+        self.state, self.strategy = TrainState(components, config, spec.seed), components.strategy
+        self.state.start_schedule(None)
+        if state is not None:
+            self.load_state_dict(state)
+
+    def iterate(self) -> dict[str, Any]:
+        return self.step(None, fetch_stats=True) or {}
+
+    def state_dict(self, wanted: bool) -> dict[str, Any] | None:
+        return self.state.state_dict(wanted, operator={})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # Of a trainer's checkpoint only the count of steps applies, since there are no epochs.
+        position = Position(0, state["position"]["global_step"]).state_dict()
+        unused = {"position": position, "diverged": False, "metric_keys": []}
+        self.state.load_state_dict(state | unused)
+
+    def tear_down(self) -> None:
+        super().tear_down()
+        vars(self).pop("state", None)
+
+    def step(self, pickled_batch: bytes | None, fetch_stats: bool) -> dict[str, Any] | None:
+        strategy, position, comm = self.state.strategy, self.state.position, self.comm
+        with self.timeline.span("data"):
+            args, kwargs, share = self._local_batch(pickled_batch)
+        seed_all(step_seed(self.state.seed, position.global_step, comm.rank), comm.device)
+        strategy.models[0].train()
+        strategy.begin_step(share)
+        loss = strategy.managed_step(self._forward_backward, args, kwargs)
+        strategy.end_step()
+        strategy.buffers.share_after_step(comm)
+        position.global_step += 1
+        if not fetch_stats:
+            return None
+        own = loss.item() * share if share else 0.0, health.weight_norms(strategy.models)
+        losses, norms = zip(*comm.gather(own), strict=True)
+        finite = health.weights_are_finite(norms, strategy.models)
+        return {"loss": sum(losses), "global_step": position.global_step, "diverged": not finite}
+
+    def warmup(self, pickled_batch: bytes | None) -> None:
+        state = self.comm.gather(copy.deepcopy(self.state_dict(wanted=self.comm.rank == 0)))[0]
+        self.step(pickled_batch, fetch_stats=False)
+        self.load_state_dict(state)
+
+    def call_with_model(self, function: Serialized, only_first: bool) -> bytes | None:
+        self.state.strategy.buffers.share(self.comm)
+        if only_first and self.comm.rank:
+            return None
+        return function.dumps(function.load()(self.state.strategy.models[0]))
+
+    def call_with_worker(self, function: Serialized) -> bytes | None:
+        if self._place[1]:
+            return None
+        model, optimizer = self.state.strategy.models[0], self.state.strategy.optimizers[0]
+        view, call = WorkerView(self._place[0], self.comm.device, model, optimizer), function.load()
+        return function.dumps(call(view) if accepts(call, 1) else call())
+
+    def _forward_backward(self, args: Any, kwargs: Mapping[str, Any]) -> torch.Tensor:
+        strategy = self.state.strategy
+        with self.timeline.span("forward"), strategy.precision.autocast():
+            loss = strategy.models[0](*args, **kwargs)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise SettingsError(
+                "The module from model_creator must return its mean loss as a tensor with one "
+                f"number, but it returned {getattr(loss, 'shape', type(loss).__name__)}."
+            )
+        strategy.backward(loss)
+        return loss
+
+    def _local_batch(self, pickled_batch: bytes | None) -> tuple[Any, Mapping[str, Any], float]:
+        """The arguments of the module's call on this rank, and how much its gradient counts."""
+        comm = self.comm
+        if pickled_batch is None:
+            return (), {}, 1 / comm.size
+        batch = pickle.loads(pickled_batch)
+        total = count_samples(batch)
+        least = 2 if self.state.strategy.buffers.has_batch_norm else 1
+        part, samples = BatchSplitter(comm.rank, comm.size, least).cut(total)
+        own = to_device(slice_batch(batch, part, total), comm.device)
+        if isinstance(own, Mapping):
+            return (), own, samples / total
+        return own if isinstance(own, list | tuple) else (own,), {}, samples / total

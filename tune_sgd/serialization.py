@@ -1,0 +1,72 @@
+"""Users' objects as bytes, so that a coordinator can pass them on without importing them."""
+
+import hashlib
+import importlib
+import io
+import pickle
+import sys
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, ClassVar
+
+import cloudpickle
+
+from tune_sgd.errors import SettingsError
+
+
+class ModulesByName:
+    """Lets a cloudpickle `Pickler` take torch's modules that have classes of their own.
+
+    Without it, a script's function that merely names `torch.backends.cudnn`, or both
+    `torch.distributed` and `self.config`, cannot be pickled.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        is_odd_module = type(value) is not ModuleType and issubclass(type(value), ModuleType)
+        if is_odd_module and sys.modules.get(name := value.__name__) is value:
+            return importlib.import_module, (name,)
+        return super().reducer_override(value)  # type: ignore[misc]
+
+
+class _Pickler(ModulesByName, cloudpickle.Pickler):
+    pass
+
+
+@dataclass(frozen=True)
+class Serialized:
+    """A pickled value. Each `load` gives a new copy, so no trial sees what another changed."""
+
+    digest: str
+    #: The bytes, or a reference to them in Ray's object store.
+    payload: Any = field(compare=False)
+    _pickler: ClassVar[Any] = _Pickler
+
+    @classmethod
+    def dumps(cls, value: Any) -> bytes:
+        buffer = io.BytesIO()
+        cls._pickler(buffer).dump(value)
+        return buffer.getvalue()
+
+    @classmethod
+    def of(cls, value: Any, name: str) -> "Serialized":
+        try:
+            payload = cls.dumps(value)
+        except Exception as error:
+            raise SettingsError(
+                f"{_culprit(cls, value, name)} cannot be pickled, so it cannot reach the replicas "
+                f"({error}). Create open files, locks and connections inside the function "
+                "instead of capturing them."
+            ) from error
+        return cls(hashlib.sha256(payload).hexdigest(), payload)
+
+    def load(self) -> Any:
+        return pickle.loads(self.payload)
+
+
+def _culprit(kind: type[Serialized], value: Any, name: str) -> str:
+    for key, item in value.items() if isinstance(value, dict) else ():
+        try:
+            kind.dumps(item)
+        except Exception:
+            return f"{key} in {name}"
+    return name

@@ -1,0 +1,51 @@
+"""`RunSpec`: the merged settings of one run, in the form in which they travel to the replicas."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from tune_sgd.serialization import Serialized
+from tune_sgd.settings.groups import PoolSettings
+
+_S_co = TypeVar("_S_co", covariant=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec(Generic[_S_co]):
+    #: The runner's settings, without those that hold the user's objects. Those follow.
+    settings: _S_co
+    #: For each creator, the serialized dict that holds it. Creators given together share one.
+    code: Mapping[str, Serialized]
+    #: Dicts of hyperparameters. Later ones win, key by key.
+    configs: tuple[Serialized, ...]
+    initialization_hook: Serialized | None
+    seed: int
+    #: The pool as it was asked for. A reservation or a resize may change it.
+    pool: PoolSettings
+
+    def load_code(self) -> Mapping[str, Any]:
+        """New copies of the creators, each unpickled when it is first read."""
+        return _LazyCode(self.code)
+
+    def load_config(self) -> dict[str, Any]:
+        """A new copy of the one plain dict that creators and operators receive."""
+        config = {key: value for each in self.configs for key, value in each.load().items()}
+        if (batch_size := getattr(self.settings, "batch_size", None)) is not None:
+            config["batch_size"] = batch_size
+        return config
+
+
+class _LazyCode(Mapping[str, Any]):
+    def __init__(self, code: Mapping[str, Serialized]) -> None:
+        self._code = code
+        self._load = functools.cache(lambda serialized: serialized.load())
+
+    def __getitem__(self, name: str) -> Any:
+        return self._load(self._code[name])[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._code)
+
+    def __len__(self) -> int:
+        return len(self._code)

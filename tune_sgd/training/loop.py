@@ -1,0 +1,143 @@
+"""`TrainingLoop`: runs an operator over the data, and turns what it returns into results."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from tune_sgd.data.loader import ShardedLoader
+from tune_sgd.data.splitting import Cursor
+from tune_sgd.errors import SettingsError
+from tune_sgd.metrics import (
+    checked_metrics,
+    loss_diverged,
+    merge_loop_results,
+    plain,
+    prefixed,
+    sentinel_values,
+)
+from tune_sgd.seeding import derive_seed, seed_all
+from tune_sgd.training import health
+from tune_sgd.training.operator import TrainingOperator, overridden_hooks
+from tune_sgd.training.state import Step
+from tune_sgd.training.steps import Steps, TrainingSteps, ValidationSteps
+
+
+class TrainingLoop:
+    """`train`, `validate` and `iterate` are collective."""
+
+    def __init__(
+        self, operator: TrainingOperator, train: ShardedLoader, validation: ShardedLoader | None
+    ) -> None:
+        self.operator = operator
+        self.state = operator._tune_sgd.state
+        self.train_loader = train
+        self.validation_loader = validation
+        #: The iterator of the call that is running, for the progress bar.
+        self.steps: Steps | None = None
+        self._strategy = self.state.strategy
+        self._built_in_eval = [model for model in operator.models if not model.training]
+
+    def train(self, num_steps: int | None, info: Mapping[str, Any]) -> dict[str, Any]:
+        start, state, strategy = time.perf_counter(), self.state, self._strategy
+        steps = TrainingSteps(state, self.train_loader, self.operator._tune_sgd.weights, num_steps)
+        returned = self._run(self.operator.train_epoch, steps, info, training=True)
+        steps.finish_step()
+        strategy.buffers.share(strategy.comm)
+        own = returned, steps.samples, health.weight_norms(strategy.models), state.position.cursor
+        returns, samples, norms, cursors = zip(*strategy.comm.gather(own), strict=True)
+        if self.train_loader.per_rank:
+            state.position.rank_cursors = list(cursors)
+        metrics = self._merge(returns, samples, "train_")
+        finite = health.weights_are_finite(norms, strategy.models)
+        state.diverged = not finite or loss_diverged(metrics.get("train_loss"))
+        return metrics | self._facts(sum(samples), steps.batches, time.perf_counter() - start)
+
+    def validate(self, num_steps: int | None, info: Mapping[str, Any]) -> dict[str, Any]:
+        if (loader := self.validation_loader) is None:
+            raise SettingsError(
+                "There is no validation data. Return (train, validation) from data_creator."
+            )
+        start = time.perf_counter()
+        steps = ValidationSteps(self.state, loader, self.operator._tune_sgd.weights, num_steps)
+        own = self._run(self.operator.validate, steps, info, training=False), steps.samples
+        returns, samples = zip(*self._strategy.comm.gather(own), strict=True)
+        if not any(samples) and "validate" not in overridden_hooks(type(self.operator)):
+            raise loader.empty_error()
+        metrics = self._merge(returns, samples, "val_")
+        if not self.state.diverged:
+            self.state.schedule.tick("validation", metrics.get("val_loss"))
+        return metrics | {"val_samples": sum(samples), "time_val_s": time.perf_counter() - start}
+
+    def iterate(self, num_steps: int | None, validation_steps: int | None) -> dict[str, Any]:
+        """One result of a trial. A diverged one gets the worst scores, at no further cost."""
+        state = self.state
+        result = self._skip_training(num_steps) if state.diverged else self.train(num_steps, {})
+        if self.validation_loader is None:
+            result["time_val_s"] = 0.0
+        elif not state.diverged:
+            result.update(self.validate(validation_steps, {}))
+            state.diverged = loss_diverged(result.get("val_loss"))
+        else:
+            # Tune ends a sweep at a result without its metric, so the keys must be learned.
+            if not any(key.startswith("val_") for key in state.metric_keys):
+                with health.zeroed_weights(self._strategy.models):
+                    self.validate(validation_steps, {})
+            result.update(val_samples=0, time_val_s=0.0)
+        if not state.diverged:
+            return result
+        counts = {key: result[key] for key in ("train_samples", "train_batches")}
+        worst = sentinel_values(state.metric_keys, self.operator.worst)
+        return result | worst | counts | {"diverged": True}
+
+    def _skip_training(self, num_steps: int | None) -> dict[str, Any]:
+        """Advances the counters as training would, so that stop conditions are still met."""
+        position = self.state.position
+        per_epoch = self.train_loader.count(position.epoch, Cursor())
+        self.state.position = position.skipped(num_steps, per_epoch)
+        self.train_loader.close_epoch()
+        return self._facts(samples=0, batches=0, elapsed_s=0.0)
+
+    def _run(
+        self, hook: Callable[..., Any], steps: Steps, info: Mapping[str, Any], training: bool
+    ) -> dict[str, Any]:
+        state, comm = self.state, self._strategy.comm
+        for model in self._strategy.models:
+            # One that is frozen and was put in eval mode, such as a teacher, is meant to stay so.
+            is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
+            frozen = is_frozen and model in self._built_in_eval
+            model.train(training and not frozen)
+        # For what a loop draws before its first batch.
+        seed = derive_seed("loop", state.seed, state.position.global_step, comm.rank)
+        seed_all(seed, comm.device)
+        self.steps = steps
+        try:
+            with torch.set_grad_enabled(training), self._strategy.precision.autocast():
+                returned = hook(steps, dict(info))
+        finally:
+            self.steps, state.step = None, Step()
+        return dict(plain(checked_metrics(returned, hook.__name__)))
+
+    def _merge(self, returns: Any, samples: Any, prefix: str) -> dict[str, Any]:
+        metrics = prefixed(merge_loop_results(list(zip(returns, samples, strict=True))), prefix)
+        self.state.metric_keys.update(dict.fromkeys(metrics))
+        return metrics
+
+    def _facts(self, samples: int, batches: int, elapsed_s: float) -> dict[str, Any]:
+        """The keys of a training result that do not come from the operator."""
+        state, comm = self.state, self._strategy.comm
+        return {
+            "train_samples": samples,
+            "train_batches": batches,
+            "epoch": state.position.epoch,
+            "global_step": state.position.global_step,
+            **state.schedule.values_in_use(),
+            "batch_size": self.train_loader.batch_size or round(samples / max(batches, 1)),
+            "num_workers": comm.size,
+            "backend": comm.backend,
+            "seed": state.seed,
+            "samples_per_s": samples / elapsed_s if samples else 0.0,
+            "time_train_s": elapsed_s,
+            "diverged": state.diverged,
+        }

@@ -1,0 +1,170 @@
+"""The iterators that operators loop over. They begin and end each step, whoever runs the loop."""
+
+import itertools
+from typing import Any, Self
+
+import torch
+
+from tune_sgd.data.batches import to_device
+from tune_sgd.data.loader import ShardedLoader
+from tune_sgd.data.splitting import Cursor, LocalBatch
+from tune_sgd.errors import SettingsError
+from tune_sgd.seeding import derive_seed, seed_all, step_seed
+from tune_sgd.training.loss_weights import LossWeights, Weighing
+from tune_sgd.training.state import Step, TrainState
+
+
+class Steps:
+    def __init__(self, state: TrainState, loader: ShardedLoader, weights: LossWeights) -> None:
+        self._state = state
+        self._strategy = state.strategy
+        self._comm = state.strategy.comm
+        self._loader = loader
+        self._weights = weights
+        self.length: int | None = None
+        #: The batches that are done, and the samples of this rank that counted.
+        self.batches = 0
+        self.samples = 0
+        self._on_cpu = self._comm.device.type == "cpu"
+        self._weighing: Weighing | None = None
+        self._whole_data: Any = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("The length of a stream, or of data per rank, is not known in advance.")
+        return self.length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _make_current(self, local: LocalBatch, batch_idx: int) -> Step:
+        """Moves a batch to the device, finds its weight, and makes it the state's `step`."""
+        state = self._state
+        batch = local.batch if self._on_cpu else to_device(local.batch, self._comm.device)
+        if self._weighing is None:
+            self._weighing = self._weights.weighing(batch, self._whole_data)
+        state.step = Step(batch, local.size, local.samples, local.samples, batch_idx)
+        if local.samples and self._weighing != "samples":
+            # Where the copy on the CPU will do, reading the weight waits for no device.
+            weight = self._weights.weight_of(batch if self._weighing == "shared" else local.batch)
+            state.step = Step(batch, local.size, local.samples, weight, batch_idx)
+        return state.step
+
+
+class TrainingSteps(Steps):
+    """The batches of one call of `train`: `num_steps` of them, or the rest of the epoch."""
+
+    def __init__(
+        self, state: TrainState, loader: ShardedLoader, weights: LossWeights, num_steps: int | None
+    ) -> None:
+        super().__init__(state, loader, weights)
+        self.length = num_steps or loader.count(state.position.epoch, state.position.cursor) or None
+        self._num_steps = num_steps
+        # Scan the targets for `ignore_index` once, so that each step can skip an all-gather or a
+        # check. A lone replica that takes a few steps would not gain.
+        if num_steps is None or self._comm.size > 1:
+            self._whole_data = loader.tensors
+        self._ended = False
+        #: The batch of the step in progress, whether it ends the epoch, and buffers to restore.
+        self._open: tuple[LocalBatch, bool, list[torch.Tensor]] | None = None
+
+    def __next__(self) -> Any:
+        self.finish_step()
+        if self._ended:
+            raise StopIteration
+        state, comm = self._state, self._comm
+        with self._strategy.timeline.span("data"), self._strategy.precision.autocast(False):
+            while (step := self._begin_step()) is None:
+                # Nothing was left, as when a larger batch meets drop_last on a restore.
+                if not state.position.batch:
+                    raise self._loader.empty_error()
+                self._end_epoch()
+        seed_all(step_seed(state.seed, state.position.global_step, comm.rank), comm.device)
+        return step.batch
+
+    def finish_step(self) -> None:
+        """Ends the step on the batch that was last handed out, and advances the position."""
+        if self._open is None:
+            return
+        (local, ends_epoch, buffers), self._open = self._open, None
+        strategy, position = self._strategy, self._state.position
+        strategy.end_step()
+        if self._weights.micro_batch_size and not strategy.has_managed:
+            raise SettingsError(
+                f"micro_batch_size={self._weights.micro_batch_size} has no effect, because the "
+                "operator makes its own step. Override only compute_loss, or leave it out."
+            )
+        strategy.buffers.restore(buffers)
+        strategy.buffers.share_after_step(self._comm)
+        if local.samples or not self._loader.per_rank:
+            position.cursor = local.cursor
+        position.global_step += 1
+        position.batch += 1
+        self.batches += 1
+        self.samples += local.samples
+        self._state.schedule.tick("batch")
+        if ends_epoch:
+            self._end_epoch()
+        self._ended = ends_epoch if self._num_steps is None else self.batches == self._num_steps
+
+    def _begin_step(self) -> Step | None:
+        """Loads the next batch, and works out this rank's share. None if no rank has one."""
+        loader, comm, position = self._loader, self._comm, self._state.position
+        local = loader.next_batch(position.epoch, position.cursor)
+        loader.check_alike(local, comm)
+        if local is None:
+            if not loader.per_rank:
+                return None
+            local = loader.padding_batch()
+        step = self._make_current(local, position.batch)
+        share, ends_epoch = local.samples / local.total, local.last
+        if loader.per_rank or self._weighing == "shared":
+            ranks = comm.gather((step.weight, local.samples, local.last))
+            weights, counts, ends = zip(*ranks, strict=True)
+            if not any(counts):
+                return None
+            share = step.weight / sum(weights) if any(weights) else local.samples / sum(counts)
+            ends_epoch = all(ends)
+        elif step.weight != local.samples and comm.size > 1:
+            raise SettingsError(
+                "Some targets are -100, which the loss ignores, so the ranks' samples count "
+                "unevenly. Override loss_weight(batch) to return (target != -100).sum()."
+            )
+        self._open = local, ends_epoch, [] if local.samples else self._strategy.buffers.copy()
+        self._strategy.begin_step(share)
+        return step
+
+    def _end_epoch(self) -> None:
+        self._state.position.end_epoch()
+        self._loader.close_epoch()
+        self._state.schedule.tick("epoch")
+
+
+class ValidationSteps(Steps):
+    """This rank's part of the first `num_steps` batches, or of all."""
+
+    def __init__(
+        self, state: TrainState, loader: ShardedLoader, weights: LossWeights, num_steps: int | None
+    ) -> None:
+        super().__init__(state, loader, weights)
+        self.length = loader.count_shares(num_steps)
+        self._batches = enumerate(itertools.islice(loader.read(0, Cursor()), num_steps))
+
+    def __next__(self) -> Any:
+        while True:
+            with self._strategy.timeline.span("data"), self._strategy.precision.autocast(False):
+                batch_idx, local = next(self._batches, (0, None))
+            self._loader.check_alike(local, self._comm)
+            if local is None:
+                raise StopIteration
+            if local.samples:
+                break
+        self.batches += 1
+        self.samples += local.samples
+        step = self._make_current(local, batch_idx)
+        seed = derive_seed("validate", self._state.seed, batch_idx, self._comm.rank)
+        seed_all(seed, self._comm.device)
+        return step.batch

@@ -1,0 +1,37 @@
+"""Reading where a trial is stored, for which a `Trainable` has no public name."""
+
+import logging
+from typing import Any, NamedTuple
+
+from ray.tune import Trainable
+
+from tune_sgd.trial.patches.base import RAY_CHANGED, warn_changed
+
+
+class Storage(NamedTuple):
+    """A trial's folder, wherever the experiment is stored."""
+
+    filesystem: Any
+    path: str
+    #: The folders of the trial's latest checkpoint and of the next.
+    last_checkpoint: str
+    next_checkpoint: str
+
+
+def storage_of(trainable: Trainable) -> Storage | None:
+    """None for a trainable that runs outside Tune."""
+    try:
+        if (storage := trainable._storage) is None:
+            return None
+        index, name = storage.current_checkpoint_index, storage._make_checkpoint_dir_name
+        names = name(index), name(index + 1)
+        return Storage(storage.storage_filesystem, storage.trial_fs_path, *names)
+    except RAY_CHANGED as error:
+        warn_changed("trials keep no history of their own", error)
+        return None
+
+
+def quiet_checkpoint_logs() -> None:
+    """Keeps a coordinator from printing a line at each save and restore."""
+    for name in ("ray.train._internal.storage", "ray.tune.trainable.trainable"):
+        logging.getLogger(name).setLevel(logging.WARNING)
