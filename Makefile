@@ -35,6 +35,7 @@ release: $(VENV)/.installed
 soak: $(VENV)/.installed
 	$(BIN)/python release_tests/soak_kills.py
 	$(BIN)/python release_tests/soak_pools.py
+	$(BIN)/python release_tests/soak_draws.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -38,6 +38,7 @@ setup(
             "build",
             "import-linter",
             "mypy",
+            "omegaconf",
             "optuna",
             "optuna-integration",
             "pandas-stubs",

@@ -1,6 +1,6 @@
 """A config that raises where a plain dict would hand out a wrong default."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 
@@ -8,7 +8,10 @@ class GuardedConfig(dict[str, Any]):
     """A dict that raises `refusal(key)` on any attempt to read one of the `withheld` keys."""
 
     def __init__(
-        self, values: Any, withheld: Collection[str], refusal: Callable[[str], Exception]
+        self,
+        values: Mapping[str, Any],
+        withheld: Collection[str],
+        refusal: Callable[[str], Exception],
     ) -> None:
         super().__init__({key: value for key, value in values.items() if key not in withheld})
         self._withheld = withheld

@@ -1,7 +1,8 @@
 """Reducing metrics over batches and ranks, and the sentinel values of a diverged trial."""
 
+import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,15 +78,19 @@ class Total:
     weight: float = 0.0
     #: The batch that added to it last, which decides "last" between ranks.
     batch: int = -1
+    key: Any = None
 
     def add(self, value: Any, weight: float, batch: int) -> None:
-        if isinstance(value, list) and self.reduction in _ELEMENTWISE:
-            value = np.array(value)
-        elif not is_number(value):
-            self.reduction = "other"
-        elif self.reduction == "mean":
+        if not is_number(value) and self.reduction not in ("last", "other"):
+            numbers = _as_numbers(
+                value, with_flags=self.reduction != "mean" or isinstance(value, list)
+            )
+            self.reduction, value = (
+                ("other", value) if numbers is None else (self.reduction, numbers)
+            )
+        if self.reduction == "mean":
             # Not value * 0: a mean over no tokens is NaN.
-            value = value * weight if weight else 0.0
+            value = value * weight if weight else np.zeros(np.shape(value))
         self._fold(value, weight, batch)
 
     def merge(self, higher_rank: "Total") -> None:
@@ -97,14 +102,16 @@ class Total:
 
     def result(self) -> Any:
         if self.reduction == "mean":
-            return self.value / self.weight if self.weight else math.nan
+            return plain(self.value / self.weight) if self.weight else math.nan
         return plain(self.value)
 
     def _fold(self, value: Any, weight: float, batch: int) -> None:
         if self.batch < 0 or self.reduction in ("last", "other"):
             self.value = value
+        elif type(value) is not float and np.shape(value) != np.shape(self.value):
+            raise _ragged(self.key, np.shape(self.value), np.shape(value))
         elif self.reduction == "mean":
-            self.value += value
+            self.value = self.value + value
         else:
             self.value = _ELEMENTWISE[self.reduction](self.value, value)
         self.weight += weight
@@ -120,24 +127,64 @@ def merge_totals(ranks: Iterable[Mapping[str, Total]]) -> dict[str, Any]:
                 merged[key].merge(total)
             else:
                 merged[key] = Total(**vars(total))
-    return {key: total.result() for key, total in merged.items()}
+    return _nested({key: total.result() for key, total in merged.items()})
+
+
+def flat_items(metrics: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[Any, Any]]:
+    """The metrics. Each one inside a dict, such as a class's score, is under a tuple of keys."""
+    for key, value in metrics.items():
+        if isinstance(value, dict) and value:
+            yield from flat_items(value, (*path, key))
+        else:
+            yield (*path, key) if path else key, value
+
+
+def _nested(metrics: Mapping[Any, Any]) -> dict[str, Any]:
+    """Undoes `flat_items`."""
+    nested: dict[str, Any] = {}
+    for key, value in metrics.items():
+        *groups, name = key if isinstance(key, tuple) else (key,)
+        functools.reduce(lambda outer, key: outer.setdefault(key, {}), groups, nested)[name] = value
+    return nested
+
+
+def _as_numbers(value: Any, with_flags: bool) -> np.ndarray | None:
+    try:
+        array = np.array(value)
+    except ValueError:  # Lists of different lengths.
+        return None
+    if array.dtype == bool and with_flags:
+        return array.astype(int)
+    return array if array.dtype.kind in "iuf" else None
+
+
+def _ragged(key: Any, *shapes: Any) -> SettingsError:
+    return SettingsError(
+        f"The metric {key!r} has the shapes {shapes[0]} and {shapes[1]}, so it cannot be reduced "
+        "over batches and ranks. If it has a row for each sample, reduce or gather it yourself. "
+        f"To keep one batch's value, set the operator's reductions={{{key!r}: 'last'}}."
+    )
 
 
 def merge_loop_results(ranks: Sequence[tuple[Mapping[str, Any], int]]) -> dict[str, Any]:
     """What the ranks' loops returned, averaged by the samples that each rank saw."""
     merged = {}
-    for key in dict.fromkeys(key for metrics, _ in ranks for key in metrics):
-        reports = [(metrics[key], samples) for metrics, samples in ranks if key in metrics]
-        others = [value for value, _ in reports if not is_number(value)]
+    flat = [(dict(flat_items(metrics)), samples) for metrics, samples in ranks]
+    for key in dict.fromkeys(key for metrics, _ in flat for key in metrics):
+        reports = [(metrics[key], samples) for metrics, samples in flat if key in metrics]
         counted = [report for report in reports if report[1]] or [(v, 1) for v, _ in reports]
+        others = [v for v, _ in reports if _as_numbers(v, isinstance(v, list)) is None]
         if others:
             merged[key] = others[0]
         elif all(value == counted[0][0] for value, _ in counted):
             # Already global: averaging would only round it, and turn a count into a float.
             merged[key] = counted[0][0]
         else:
-            merged[key] = sum(v * n for v, n in counted) / sum(n for _, n in counted)
-    return merged
+            total = Total(key=key)
+            for value, samples in counted:
+                total.add(value, samples, 0)
+            merged[key] = total.result()
+    return _nested(merged)
 
 
 def loss_diverged(loss: Any) -> bool:

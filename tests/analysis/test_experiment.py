@@ -198,6 +198,17 @@ def test_history_format_1_still_opens():
     assert loss == pytest.approx(experiment.history["val_loss"].min())
 
 
+def test_history_format_2_still_opens():
+    """Written by a real sweep. It must never be written again."""
+    experiment = load_experiment(ROOT / "tests" / "data" / "experiment_format_2")
+    with pytest.warns(UserWarning, match=r"\['folder'\] as text"):
+        best = experiment.best_config()
+    assert repr(best.pop("prior")) == "array([0, 1, 2], dtype=int8)"
+    assert best["net"].depth == 2
+    others = {"weights": {2: 5.0}, "tags": {"a"}, "net": {"depth": 2}, "folder": "data"}
+    assert best == {"lr": 1e-5, **others}  # The sweep's mode was "max".
+
+
 def test_bad_questions(pbt, tmp_path):
     with pytest.raises(SettingsError, match=r"Unknown metric 'los'.*val_loss, val_accuracy"):
         load_experiment(pbt).best_config("los")
@@ -206,7 +217,7 @@ def test_bad_questions(pbt, tmp_path):
     with pytest.raises(TuneSGDError, match=r"not a Tune experiment\. Did you mean .*été 2026"):
         load_experiment(tmp_path)
     file = pbt / "trial_a" / "tune_sgd_history.jsonl"
-    file.write_text(file.read_text().replace('"format": 1', '"format": 2'))
+    file.write_text(file.read_text().replace('"format": 1', '"format": 3'))
     with pytest.raises(TuneSGDError, match="Upgrade"):
         load_experiment(pbt)
 

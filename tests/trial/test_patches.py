@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -10,14 +11,20 @@ import types
 from pathlib import Path
 
 import pytest
-from ray import tune
+from ray import cloudpickle, tune
 from ray.tune.experiment import Trial
 from ray.tune.impl.placeholder import create_resolvers_map, inject_placeholders
+from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from tensorboard.context import RequestContext
+from tensorboard.plugins.base_plugin import TBContext
+from tensorboard.plugins.hparams.backend_context import Context
 
 from tests.conftest import ROOT, wait_until
 from tests.trial import sweeps
 from tune_sgd import PopulationBasedTraining
+from tune_sgd.analysis.folder import Folder
 from tune_sgd.trial import patches
 from tune_sgd.trial.patches import base
 
@@ -197,6 +204,145 @@ def test_a_restored_config_keeps_its_mutation(small_ray, trainable, fixed):
     assert trial.config == {"lr": 2 if fixed else 1, "creator": abs}
 
 
+class Stalled(tune.Stopper):
+    """Ends a sweep in which every trial that is left is paused, and stays so."""
+
+    def __init__(self):
+        self.trials, self.idle_passes = [], 0
+
+    def __call__(self, trial_id, result):
+        return result["training_iteration"] == 5
+
+    def stop_all(self):
+        left = {trial.status for trial in self.trials if not trial.is_finished()}
+        self.idle_passes = self.idle_passes + 1 if left == {"PAUSED"} else 0
+        return self.idle_passes > 10
+
+    def watcher(self):
+        stopper = self
+
+        class Watcher(tune.Callback):
+            def on_step_end(self, trials, **_):
+                stopper.trials = trials
+
+        return Watcher()
+
+
+@BOTH
+@pytest.mark.parametrize("ending", ["fails", "returns"])
+def test_synchronous_pbt_goes_on_without_a_trial(small_ray, tmp_path, trainable, fixed, ending):
+    class Leaving(trainable):
+        def step(self):
+            leaves = self.trial_id.endswith("2")
+            assert not (leaves and ending == "fails")
+            return super().step() | {"done": leaves}
+
+    stalled = Stalled()
+    # One at a time, so that the last trial is the one that the others wait for.
+    analysis = sweeps.run(
+        tune.with_resources(Leaving, {"cpu": 2}),
+        tmp_path,
+        num_samples=3,
+        scheduler=pbt(synch=True),
+        stop=stalled,
+        callbacks=[stalled.watcher()],
+    )
+    lengths = [trial.last_result["training_iteration"] for trial in analysis.trials[:2]]
+    assert lengths == [5 if fixed else 2] * 2
+
+
+@BOTH
+@pytest.mark.filterwarnings("ignore:Using .CheckpointConfig.num_to_keep")
+def test_a_donors_checkpoint_outlasts_num_to_keep(small_ray, tmp_path, trainable, fixed):
+    keep = tune.CheckpointConfig(num_to_keep=1, checkpoint_frequency=1)
+    analysis = sweeps.run(
+        tune.with_resources(trainable, {"cpu": 2}),
+        tmp_path,
+        9,
+        config={"lr": tune.grid_search([100, 0, 50])},
+        scheduler=pbt(quantile_fraction=0.5),
+        checkpoint_config=keep,
+    )
+    assert (sweeps.errors(analysis) == [None] * 3) == fixed
+    assert all(len(list(Path(t.path).glob("checkpoint_*"))) <= 3 for t in analysis.trials)
+
+
+@pytest.mark.parametrize(("keys", "fixed"), [({}, False), ({"time_setup_s": 0}, True)])
+def test_a_diverged_trial_is_no_plateau(keys, fixed):
+    stopper = tune.stopper.ExperimentPlateauStopper("loss", top=2)
+    for _ in range(3):
+        stopper("a", {"loss": 1e30, "diverged": True, **keys})
+    assert stopper.stop_all() != fixed
+    assert [stopper("b", {"loss": 0.5, "diverged": False, **keys}) for _ in range(3)][-1]
+
+
+class Reached(tune.Stopper):
+    reached = False
+
+    def __call__(self, trial_id, result):
+        self.reached |= result["score"] >= 3
+
+    def stop_all(self):
+        return self.reached
+
+
+@BOTH
+def test_the_iteration_that_ends_a_sweep_is_saved(small_ray, tmp_path, trainable, fixed):
+    (trial,) = sweeps.run(trainable, tmp_path, stop=Reached()).trials
+    saved = trial.latest_checkpoint_result
+    assert (saved and saved.metrics["score"]) == (3 if fixed else None)
+
+
+@BOTH
+def test_the_folder_keeps_the_mode_and_every_hparams_column(small_ray, tmp_path, trainable, fixed):
+    config = {"opt": tune.grid_search([{"momentum": 0.9}, {"beta": 0.8}])}
+    path = sweeps.run(
+        trainable, tmp_path, 1, config=config, metric="score", mode="min"
+    ).experiment_path
+    assert Folder(path).mode == ("min" if fixed else None)
+
+    events = EventMultiplexer().AddRunsFromDirectory(path).Reload()
+    tab = Context(TBContext(data_provider=MultiplexerDataProvider(events, path)))
+    request = RequestContext()
+    found = tab.hparams_metadata(request, ""), tab.hparams_from_data_provider(request, "", None)
+    table = tab.experiment_from_metadata(request, "", True, *found)
+    assert len({column.name for column in table.hparam_infos}) == (2 if fixed else 1)
+    assert "ray/tune/score" in {metric.name.tag for metric in table.metric_infos}
+
+
+@BOTH
+def test_a_restore_takes_a_trainable_bound_to_other_settings(small_ray, tmp_path, trainable, fixed):
+    first, second = (type(f"Bound_{digest}", (trainable,), {}) for digest in ("00000a", "00000b"))
+    sweeps.fit(first, tmp_path, 1, {})
+    with (
+        pytest.warns(UserWarning, match="differ")
+        if fixed
+        else pytest.raises(ValueError, match="Bound")
+    ):
+        tune.Tuner.restore(str(tmp_path / "sweep"), second)
+
+
+@BOTH
+def test_a_renamed_sweep_goes_on_in_its_new_folder(small_ray, tmp_path, trainable, fixed):
+    class Breaking(trainable):
+        def step(self):
+            assert self.iteration < 1 or (tmp_path / "mended").exists()
+            return super().step()
+
+    options = {"failure_config": tune.FailureConfig(fail_fast=True)}
+    space = {"lr": tune.grid_search([1, 2, 3])}
+    sweeps.fit(Breaking, tmp_path, 2, space, options, max_concurrent_trials=1)
+    (snapshot,) = (tmp_path / "sweep").glob("basic-variant-state*")
+    # fail_fast has marked the search as finished, which a kill would not have.
+    state = pickle.loads(snapshot.read_bytes()) | {"_finished": False}
+    snapshot.write_bytes(cloudpickle.dumps(state))
+    moved = (tmp_path / "sweep").rename(tmp_path / "été 100% #1")
+    (tmp_path / "mended").touch()
+    results = tune.Tuner.restore(str(moved), Breaking, resume_errored=True).fit()
+    assert len(results) == 3
+    assert (not (tmp_path / "sweep").exists()) == fixed
+
+
 class Changed:
     def method(self):
         return "Tune's own result"
@@ -219,11 +365,11 @@ def test_a_changed_ray_costs_a_warning_and_nothing_else(monkeypatch, method):
         assert run() == "Tune's own result"
 
 
-def test_importing_and_binding_patch_nothing():
+def test_importing_patches_nothing_and_binding_only_what_a_restore_needs():
     check = (
         "from tests.trial import sweeps; from tune_sgd import PopulationBasedTraining\n"
-        "from tune_sgd.trial.patches import base\n"
-        "sweeps.trainable(); assert not base._installed"
+        "from tune_sgd.trial.patches import base; assert not base._installed\n"
+        "sweeps.trainable(); assert base._installed == {'take_old_name'}"
     )
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping
@@ -56,21 +57,27 @@ class Experiment:
         return self._sweep.trials.copy(deep=False)
 
     def best_config(self, metric: str | None = None, mode: str | None = None) -> dict[str, Any]:
-        """The config of the best row that has a checkpoint, without its functions and classes."""
+        """The config of the best row that has a checkpoint.
+
+        It warns of each value that the history could not hold as it was: functions, classes and
+        other objects are left out, and paths become text.
+        """
         row, _ = self._best(self._sweep.goal(metric, mode), needs_checkpoint=False)
-        config = self._sweep.attempt_of(row).config
-        lost = {
-            name: value
-            for name, value in history.hyperparameters(config).items()
-            if _holds_object(value) and f"config/{name}" in self._sweep.searched
-        }
-        if lost:
+        attempt = self._sweep.attempt_of(row)
+        flat = history.hyperparameters(attempt.config)
+        lost = {name: value for name, value in flat.items() if _holds(value, history.ObjectName)}
+        searched = {name: lost[name] for name in lost if f"config/{name}" in self._sweep.searched}
+        for group in filter(None, (searched, {k: lost[k] for k in lost if k not in searched})):
             warnings.warn(
-                f"The best config also has {lost}, which the history holds only by name. Add "
-                "them yourself, or search over strings.",
+                f"The best config also has {group}, which the history holds only by name. Add "
+                f"them from Tune's own config of trial {attempt.trial_id}, or search over strings.",
                 stacklevel=2,
             )
-        return dict(_without_objects(config))
+        if texts := [name for name, value in flat.items() if _holds(value, history.Text)]:
+            warnings.warn(
+                f"The best config has {texts} as text, not as paths or enums.", stacklevel=2
+            )
+        return dict(_without_objects(attempt.config))
 
     def best_checkpoint(self, metric: str | None = None, mode: str | None = None) -> Path | str:
         """The folder of the best checkpoint. It warns if a better row had none."""
@@ -142,13 +149,23 @@ class Experiment:
         return row, checkpoint
 
 
-def _holds_object(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_holds_object, value))
-    return isinstance(value, history.ObjectName)
+def _holds(value: Any, kind: type) -> bool:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple | set):
+        return any(_holds(item, kind) for item in value)
+    return isinstance(value, kind)
 
 
 def _without_objects(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_objects(item) for key, item in value.items() if not _holds_object(item)}
+    """A copy, so that the caller may change it."""
+    if isinstance(value, dict):
+        kept = {
+            k: v
+            for k, v in value.items()
+            if isinstance(v, dict) or not _holds(v, history.ObjectName)
+        }
+        return type(value)({key: _without_objects(item) for key, item in kept.items()})
+    if isinstance(value, list | tuple | set):
+        return type(value)(map(_without_objects, value))
+    return str(value) if isinstance(value, history.Text) else copy.copy(value)

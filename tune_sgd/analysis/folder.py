@@ -27,15 +27,27 @@ class TrialFolder:
     entries: list[str] = field(default_factory=list)
     #: What Tune's last snapshot says of it. Empty if it is newer than that.
     state: dict[str, Any] = field(default_factory=dict)
+    #: The trial that belongs to the sweep, if that is known.
+    trial_id: str | None = None
+    #: Whether another sweep's trial has used this folder too.
+    was_reused: bool = False
 
 
 class Folder:
     def __init__(self, source: Any, filesystem: Any = None) -> None:
-        #: The mode that the sweep was run with. Tune's files do not keep it.
+        #: The mode that the sweep was run with. A folder from the first release does not keep it.
         self.mode: str | None = getattr(source, "default_mode", None)
         own = None
         if hasattr(source, "experiment_path"):
-            own = {posixpath.basename(each.path) for each in getattr(source, "trials", source)}
+            own = {
+                posixpath.basename(each.path): _id_of(each)
+                for each in getattr(source, "trials", source)
+            }
+            if hasattr(source, "get_best_result"):
+                # Only now, since it imports Ray.
+                from tune_sgd.trial.patches.storage import mode_of
+
+                self.mode = mode_of(source)
             filesystem = filesystem or _filesystem_of(source)
             source = source.experiment_path
         if not isinstance(source, str | os.PathLike):
@@ -61,8 +73,8 @@ class Folder:
             return Path(self.root, *parts)
         return posixpath.join(self.location, *parts)
 
-    def _find_trials(self, own: set[str] | None) -> list[TrialFolder]:
-        """`own` names the sweep's trials, if they are known. Other sweeps may share its folder."""
+    def _find_trials(self, own: dict[str, str | None] | None) -> list[TrialFolder]:
+        """`own` has the id in each of the sweep's folders, if known. Others may share its name."""
         entries = self._list()
         states = sorted(name for name in entries[""] if name.startswith(_STATE))
         trials = {
@@ -73,7 +85,10 @@ class Folder:
         newest, *older = list(self._read_snapshots(states)) or [{}]
         earlier = {name: state for snapshot in reversed(older) for name, state in snapshot.items()}
         for name, state in (earlier | newest).items():
-            trials.setdefault(name, TrialFolder(name)).state = state
+            trial, before = trials.setdefault(name, TrialFolder(name)), earlier.get(name, state)
+            trial.trial_id = (own or {}).get(name) or state["trial_id"]
+            trial.state = state if state["trial_id"] == trial.trial_id else before
+            trial.was_reused = before["trial_id"] != state["trial_id"]
         if not trials and not states:
             sweeps = [k for k, names in entries.items() if any(n.startswith(_STATE) for n in names)]
             hint = "Give the folder that holds the trials' folders."
@@ -81,7 +96,7 @@ class Folder:
                 hint = f"Did you mean {posixpath.join(self.location, max(sweeps))}?"
             raise TuneSGDError(f"{self.location} is not a Tune experiment. {hint}")
         if own is None:
-            own = trials.keys() - (earlier.keys() - newest.keys())
+            own = dict.fromkeys(trials.keys() - (earlier.keys() - newest.keys()))
             if len(own) < len(trials):
                 warn(
                     f"Left out {len(trials) - len(own)} trials of earlier sweeps in "
@@ -120,10 +135,18 @@ class Folder:
                 trials = {
                     s["relative_logdir"] or s["trial_id"]: {k: s[k] for k in wanted} for s in states
                 }
-                self.metric = self.metric or snapshot["runner_data"].get("_metric")
+                metric, mode = snapshot["runner_data"].get(history.GOAL_KEY) or (None, None)
+                if self.metric is None:
+                    self.metric = snapshot["runner_data"].get("_metric") or metric
+                    self.mode = self.mode or mode
             except (ValueError, KeyError, OSError):
                 continue  # A running sweep may be writing it.
             yield trials
+
+
+def _id_of(trial_or_result: Any) -> str | None:
+    metrics = getattr(trial_or_result, "metrics", None) or {}
+    return getattr(trial_or_result, "trial_id", metrics.get("trial_id"))
 
 
 def _filesystem_of(source: Any) -> Any:

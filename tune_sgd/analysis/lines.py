@@ -20,10 +20,20 @@ _ORIGIN = {"stint": str, "iteration": (int, float)}
 def lines_of(folder: Folder, trial: TrialFolder) -> Iterator[Line]:
     """A trial's valid lines. Each result follows the start event of its own attempt."""
     names = fnmatch.filter(trial.entries, f"{history.PREFIX}*{history.SUFFIX}")
+    lines: list[Line] = []
     if names:
-        yield from _history(folder, trial, names)
+        lines = list(_history(folder, trial, names))
     elif "result.json" in trial.entries:
-        yield from _another_trainables(folder, trial)
+        lines = list(_another_trainables(folder, trial))
+    # With fixed folder names, a rerun appends to the history of an earlier sweep's trial.
+    ids = [line["trial_id"] for line in lines if line.get(history.EVENT) == "start"]
+    wanted, is_wanted = trial.trial_id or (ids and ids[-1]), True
+    for line in lines:
+        if line.get(history.EVENT) == "start":
+            is_wanted = line["trial_id"] == wanted
+            trial.was_reused |= not is_wanted
+        if is_wanted:
+            yield line
 
 
 def _history(folder: Folder, trial: TrialFolder, names: list[str]) -> Iterator[Line]:
@@ -48,13 +58,13 @@ def _history(folder: Folder, trial: TrialFolder, names: list[str]) -> Iterator[L
 
 
 def _another_trainables(folder: Folder, trial: TrialFolder) -> Iterator[Line]:
-    config = None
+    last = None
     for number, row in enumerate(_parse(folder, trial, "result.json")):
         if isinstance(row, str):
             continue
         own = row.pop("config", {})
-        if own != config:
-            config = own
+        if (own, row["trial_id"]) != last:
+            last = own, row["trial_id"]
             start = {"stint": f"{trial.name}/{number}", "trial_id": row["trial_id"]}
             yield {history.EVENT: "start", "config": own, "parent": None, **start}
         yield row

@@ -89,7 +89,7 @@ def origin_of(record: dict[str, Any] | None) -> Origin | None:
 
 def config_frame(configs: list[dict[str, Any]]) -> pd.DataFrame:
     def shown(value: Any) -> Any:
-        return str(value) if isinstance(value, history.ObjectName) else value
+        return str(value) if isinstance(value, history.ObjectName | history.Text) else value
 
     rows = [{k: shown(v) for k, v in history.hyperparameters(c).items()} for c in configs]
     return pd.DataFrame(rows, index=range(len(rows))).add_prefix("config/")
@@ -97,7 +97,8 @@ def config_frame(configs: list[dict[str, Any]]) -> pd.DataFrame:
 
 def _summary(folder: Folder, trial: TrialFolder, last: Attempt | None) -> dict[str, Any]:
     error = None
-    if "error.txt" in trial.entries:
+    is_stale = trial.was_reused and trial.state.get("status") != "ERROR"
+    if "error.txt" in trial.entries and not is_stale:
         text = folder.read(trial.name, "error.txt").decode(errors="replace")
         error = _COLOUR.sub("", text).strip()
     return {

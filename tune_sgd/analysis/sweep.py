@@ -15,6 +15,20 @@ from tune_sgd.errors import SettingsError, TuneSGDError
 
 _LOWER = {"loss", "error", "perplexity", "mse", "mae", "rmse", "wer", "nll"}
 _HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "iou", "bleu", "reward"}
+#: Words that can turn a metric's direction round, as in "accuracy_drop".
+_UNSURE = {
+    "neg",
+    "negative",
+    "drop",
+    "gap",
+    "diff",
+    "delta",
+    "gain",
+    "reduction",
+    "std",
+    "minus",
+    "inv",
+}
 _BOOKKEEPING = ("pid", "timestamp", "iterations_since_restore", "time_since_restore", "seed")
 
 
@@ -77,7 +91,7 @@ class Sweep:
         words = {word.lower() for word in words}
         if metric == self.folder.metric:
             mode = mode or self.folder.mode
-        is_plain = bool(words & _LOWER) != bool(words & _HIGHER) and not words & {"neg", "negative"}
+        is_plain = bool(words & _LOWER) != bool(words & _HIGHER) and not words & _UNSURE
         if mode is None and is_plain:
             mode = "min" if words & _LOWER else "max"
         if mode not in ("min", "max"):

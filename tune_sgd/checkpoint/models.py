@@ -7,12 +7,16 @@ from typing import Any
 
 from torch import nn
 
+from tune_sgd.checkpoint.encoding import decode
 from tune_sgd.checkpoint.file import read
 from tune_sgd.checkpoint.weights import check_weights, load_weights
+from tune_sgd.configs import copy_groups
 from tune_sgd.errors import CheckpointError
 from tune_sgd.files import CHECKPOINT_FILE
 from tune_sgd.guarded_config import GuardedConfig
 from tune_sgd.seeding import isolated_rng
+
+Creator = Callable[[dict[str, Any]], Any]
 
 
 def load_model(
@@ -38,27 +42,29 @@ def load_model(
     return model_from(file, str(path), model_creator, config)
 
 
-def model_from(source: Path | bytes, name: str, model_creator: Any, config: Any) -> Any:
+def model_from(
+    source: Path | bytes, name: str, model_creator: Creator, config: Mapping[str, Any] | None
+) -> Any:
     try:
         state = read(source)
-        full = {**state["config"], **(config or {})}
+        full = {**decode(state["config"]), **copy_groups(dict(config or {}))}
         if withheld := set(state["config_omitted"]) - full.keys():
             full = GuardedConfig(full, withheld, _not_kept)
-        return build_model(model_creator, state["models"], state["seed"], full)
+        return build_model(model_creator, state, full)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load {name}: {error}.") from error
 
 
-def build_model(model_creator: Any, weights: list[Any], seed: int, config: Any) -> Any:
-    """What `model_creator` returns, with these weights, on the CPU and in eval mode."""
+def build_model(model_creator: Creator, state: Mapping[str, Any], config: dict[str, Any]) -> Any:
+    """What `model_creator` returns, with the weights of `state`, on the CPU and in eval mode."""
     # Seeded as it was in training, for random tensors that a model keeps outside its state.
-    with isolated_rng(seed):
+    with isolated_rng(state["seed"]):
         built = model_creator(config)
     models = list(built) if isinstance(built, list | tuple) else [built]
     if not all(isinstance(model, nn.Module) for model in models):
         raise CheckpointError(f"model_creator returned a {type(built).__name__}, not a module")
-    check_weights(models, weights)
-    load_weights(models, weights)
+    check_weights(models, state["models"], state.get("changed_buffers", ()))
+    load_weights(models, state["models"], state.get("changed_buffers", ()))
     for model in models:
         model.cpu().eval()
     return built

@@ -26,6 +26,10 @@ def compacted(batch: Any) -> Any:
     return _mapped(lambda x: x.detach().to("cpu", copy=True) if torch.is_tensor(x) else x, batch)
 
 
+def first_tensor(batch: Any) -> torch.Tensor | None:
+    return next((leaf for leaf in _leaves(batch) if isinstance(leaf, torch.Tensor)), None)
+
+
 def count_samples(batch: Any) -> int:
     """The length of the batch's first tensor."""
     for leaf in _leaves(batch):

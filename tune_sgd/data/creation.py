@@ -1,5 +1,6 @@
 """Calling `data_creator`, and keeping what it made for the next trial where that is safe."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,8 +9,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
+from tune_sgd.configs import Path, copy_groups, leaves
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.guarded_config import GuardedConfig
@@ -22,8 +24,29 @@ from tune_sgd.settings.spec import RunSpec
 class Data:
     train: Any
     validation: Any
-    #: What `data_creator` wrote into the config, such as a vocabulary's size.
-    additions: Mapping[str, Any]
+    #: What `data_creator` wrote into the config, such as a vocabulary's size, by its path of keys.
+    additions: Mapping[Path, Any]
+
+    def add_to(self, config: dict[str, Any], copied: bool) -> dict[str, Any]:
+        """`config` with the additions. If they are `copied`, they share only the datasets."""
+        shared = {id(part): part for part in _datasets([self.train, self.validation])}
+        for (*groups, key), value in self.additions.items():
+            group = config
+            for name in groups:
+                if not isinstance(group.get(name), Mapping):
+                    group[name] = {}
+                group = group[name]
+            group[key] = _copy(value, shared) if copied else copy_groups(value)
+        return config
+
+    def unshare(self, model: Any) -> None:
+        """Gives a model its own copy of each weight that it took from a dataset's tensors."""
+        held = [v for part in _datasets([self.train, self.validation]) for v in vars(part).values()]
+        held += [item for value in held if isinstance(value, tuple) for item in value]
+        spans = [_span(value) for value in held if isinstance(value, torch.Tensor | np.ndarray)]
+        for tensor in (*model.parameters(), *model.buffers()):
+            if any(start <= _span(tensor)[0] < stop for start, stop in spans):
+                tensor.data = tensor.data.clone()
 
 
 class DataCache:
@@ -32,7 +55,10 @@ class DataCache:
         self._data: Data | None = None
 
     def get(self, spec: RunSpec[DataSettings], code: Mapping[str, Any], comm: Communicator) -> Data:
-        """The data for a run: what the last run had, if `data_keys` allows that."""
+        """The data for a run: what the last run had, if `data_keys` allows that.
+
+        Data that is kept must stay as it was made, so a run gets copies of its additions.
+        """
         settings, config = spec.settings, spec.load_config()
         key: object = object()
         if settings.data_keys is not None:
@@ -52,10 +78,12 @@ class DataCache:
 
 
 def _create(creator: Callable[..., Any], config: dict[str, Any], seed: int) -> Data:
-    before = dict(dict.items(config))
+    before = {path: (value, copy_groups(value)) for path, value in leaves(config)}
     seed_all(seed)
     made = creator(config)
-    additions = {k: v for k, v in dict.items(config) if k not in before or before[k] is not v}
+    additions = {
+        path: v for path, v in leaves(config) if path not in before or _differs(v, *before[path])
+    }
     is_list_of_data = isinstance(made, list) and made and _is_torch_data(made[0])
     is_pair = isinstance(made, tuple) or is_list_of_data
     parts = list(made) if is_pair else [made]
@@ -71,6 +99,48 @@ def _create(creator: Callable[..., Any], config: dict[str, Any], seed: int) -> D
             f"Dataset, IterableDataset or DataLoader. {hint}"
         )
     return Data(parts[0], parts[1] if len(parts) == 2 else None, additions)
+
+
+def _differs(value: Any, original: Any, content: Any) -> bool:
+    """Whether a config's value was replaced, or is a list that has grown."""
+    if isinstance(value, Mapping) and isinstance(original, Mapping):
+        return False
+    if type(value) is list and value is original:
+        return len(value) > len(content)
+    # A config library may hand out a new object at each reading.
+    return value is not original and not (
+        type(value) in (int, float, str) and type(original) is type(value) and value == original
+    )
+
+
+def _datasets(parts: list[Any]) -> Iterator[Any]:
+    """The loaders, samplers and datasets, with those that they wrap."""
+    for part in parts:
+        if isinstance(part, Dataset | DataLoader | Sampler) or (
+            _is_data(part) and hasattr(part, "__dict__")
+        ):
+            yield part
+            inner = [getattr(part, name, None) for name in ("dataset", "sampler")]
+            yield from _datasets([*inner, *getattr(part, "datasets", ())])
+
+
+def _copy(value: Any, shared: dict[int, Any]) -> Any:
+    if isinstance(value, np.memmap):
+        return value
+    try:
+        return copy.deepcopy(value, shared)
+    except (TypeError, RuntimeError):  # It holds an open file or a lock, and so is no weight.
+        return value
+
+
+def _span(values: Any) -> tuple[int, int]:
+    """The addresses of a tensor's or an array's memory."""
+    if isinstance(values, np.ndarray):
+        return np.lib.array_utils.byte_bounds(values)
+    if values.layout != torch.strided:
+        return 0, 0
+    storage = values.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
 def _is_torch_data(value: Any) -> bool:

@@ -107,6 +107,9 @@ class IndexedReader:
             if self._source.batch_sampler is not None:
                 ends = list(itertools.accumulate(len(batch) for batch in order if len(batch)))
                 order = list(itertools.chain.from_iterable(order))
+            if (limit := self._source.limit) is not None and limit < len(order):
+                order = order[:limit]
+                ends = ends and [*(end for end in ends if end < limit), limit]
             self._epoch = (seed, epoch), self._fetcher.own_keys(order), ends
         _, keys, ends = self._epoch
         start = sum(cursor.samples)

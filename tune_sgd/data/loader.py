@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tune_sgd.data.creation import Data
@@ -118,7 +118,12 @@ class ShardedLoader:
 
 
 def make_loaders(
-    data: Data, settings: DataSettings, options: Any, comm: Communicator, seed: int, least: int
+    data: Data,
+    settings: DataSettings,
+    options: Mapping[str, Any],
+    comm: Communicator,
+    seed: int,
+    least: int,
 ) -> tuple[ShardedLoader, ShardedLoader | None]:
     """Collective. For training and validation. `least` is the smallest local training batch."""
     source = describe(data.train, "training", settings, options, comm.rank, comm.size)

@@ -43,6 +43,8 @@ class Source:
     drop_last: bool
     collate: Callable[[Any], Any]
     process_options: Mapping[str, Any]
+    #: How many of an epoch's first samples are read. None reads all.
+    limit: int | None = None
 
     @property
     def is_iterable(self) -> bool:
@@ -69,7 +71,12 @@ class Source:
 
 
 def describe(
-    data: Any, role: str, settings: DataSettings, loader_config: Any, rank: int, ranks: int
+    data: Any,
+    role: str,
+    settings: DataSettings,
+    loader_config: Mapping[str, Any],
+    rank: int,
+    ranks: int,
 ) -> Source:
     """Reads what `data_creator` returned. `settings.batch_size` is the global batch, if any."""
     training = role == "training"
@@ -98,9 +105,20 @@ def describe(
         if not settings.shard_data:
             batch_size = _per_rank(batch_size, rank, ranks, training)
 
+    limit = None if training else settings.validation_samples
+    if limit is not None:
+        options["drop_last"] = False
+        if not settings.shard_data:
+            limit = len(even_parts(limit, ranks)[rank])
+        is_stream = isinstance(dataset, IterableDataset) or not (batch_size or batch_sampler)
+        if is_stream and options.get("num_workers"):
+            # Several subprocesses interleave by the batch, so its size would change the order.
+            options["num_workers"] = 1
+
     prebatched = batch_size is None and batch_sampler is None
     source = Source(
         role=role,
+        limit=limit,
         dataset=dataset,
         batch_size=batch_size,
         shuffle=bool(options.get("shuffle")),

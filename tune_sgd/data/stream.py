@@ -28,6 +28,8 @@ class _WorkerStream(IterableDataset[Any]):
         self._epoch = epoch
         self._cursor = at
         self.users_dataset = source.dataset
+        #: The samples that are still wanted of a dataset whose items are whole batches.
+        self._left = source.limit
         self._stream_seed = derive_seed("stream", seed, epoch, rank if splitter.ranks == 1 else 0)
 
     def __iter__(self) -> Iterator[tuple[int, int, LocalBatch] | None]:
@@ -38,8 +40,9 @@ class _WorkerStream(IterableDataset[Any]):
         read = self._cursor.samples[worker_id]
         size = self._source.batch_size or 1
         seed_all(derive_seed(self._stream_seed, worker_id))
-        items = itertools.islice(self._items(worker_id), read, None)
-        while batch := list(itertools.islice(items, size)):
+        limit = self._source.limit
+        items = itertools.islice(self._items(worker_id), read, limit)
+        while self._left != 0 and (batch := list(itertools.islice(items, size))):
             if len(batch) < size and self._source.drop_last:
                 return
             # The stream keeps generators of its own, so that its order depends neither on the
@@ -74,6 +77,10 @@ class _WorkerStream(IterableDataset[Any]):
             seed_all(derive_seed("load", *seed_parts))
             batch = self._source.collate(items[0])
             total = count_samples(batch)
+            if self._left is not None:
+                if self._left < total:
+                    batch, total = slice_batch(batch, range(self._left), total), self._left
+                self._left -= total
             part, samples = self._splitter.cut(total, read)
             if len(part) < total:
                 batch = slice_batch(batch, part, total) if part else None

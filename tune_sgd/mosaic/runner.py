@@ -6,6 +6,7 @@ import os
 import time
 from typing import Any
 
+from tune_sgd.checkpoint.encoding import split_config
 from tune_sgd.checkpoint.file import common_fields
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.distributed.rank_info import RankInfo
@@ -33,7 +34,7 @@ class _Fit:
     ) -> None:
         config = spec.load_config()
         self.comm = comm
-        self.config = spec.load_config()
+        self.config = split_config(config)
         self.seed = spec.seed if saved is None else saved["seed"]
         #: Every key that was declared or reported. Tune ends a sweep at one that is missing.
         self.keys = dict.fromkeys([*_log_keys(config), *(saved["metric_keys"] if saved else ())])

@@ -99,8 +99,7 @@ class Replica:
 
     def build(self, spec: RunSpec[Any], saved: Saved | None) -> None:
         self.end_run()
-        for restore in self._switches:
-            restore()
+        self._switches.restore()
         self.runner.set_up(spec, None if saved is None else self.runner.read(saved))
 
     def end_run(self) -> None:
@@ -125,11 +124,11 @@ class Replica:
 
     def _import(self, runner: str) -> None:
         from tune_sgd.distributed.rendezvous import Rendezvous
-        from tune_sgd.training.switches import save_switches
+        from tune_sgd.training.switches import Switches
 
         self._runner_class = pkgutil.resolve_name(runner)
         self._rendezvous = Rendezvous()
-        self._switches = save_switches()
+        self._switches = Switches()
 
     def _attach(self, comm: Communicator) -> None:
         if hasattr(self, "runner"):

@@ -77,6 +77,7 @@ class Runner(abc.ABC, Generic[_S]):
         state = self.state_dict(wanted=self.comm.rank == writer)
         if state is None:
             return None
+        state = file.with_lowest_format(state)
         if target is not None and target.is_here():
             file.write(state, target.path)
             return None
@@ -90,10 +91,8 @@ class Runner(abc.ABC, Generic[_S]):
     def read(self, saved: Saved) -> dict[str, Any]:
         """A checkpoint's content, having checked that this kind of runner wrote it."""
         state = file.read(saved.path if isinstance(saved, SeenFile) else saved)
-        ours, theirs = (
-            self.checkpoint_fields,
-            list(state.keys() - {file.FORMAT_KEY, *file.COMMON_FIELDS}),
-        )
+        shared = {file.FORMAT_KEY, *file.COMMON_FIELDS, *file.NEWER_FIELDS}
+        ours, theirs = self.checkpoint_fields, list(state.keys() - shared)
         if set(ours).isdisjoint(theirs) and 1 in (len(ours), len(theirs)):
             verb, name = ("saved", theirs[0]) if len(theirs) == 1 else ("not saved", ours[0])
             raise CheckpointError(

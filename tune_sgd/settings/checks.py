@@ -4,9 +4,10 @@ import inspect
 import math
 import numbers
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
+from tune_sgd.configs import as_mapping, is_library_list
 from tune_sgd.errors import SettingsError
 
 Check = Callable[[str, Any], Any]
@@ -101,9 +102,9 @@ def function_of(*parameters: str) -> Check:
 
 
 def check_dict(name: str, value: Any) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
+    if (fields := as_mapping(value)) is None:
         raise refuse(name, value, "Give a dict.")
-    return {key: plain_scalar(item) for key, item in value.items()}
+    return {key: plain_scalar(item) for key, item in fields.items()}
 
 
 def loader_options(name: str, value: Any) -> dict[str, Any]:
@@ -116,7 +117,8 @@ def loader_options(name: str, value: Any) -> dict[str, Any]:
 
 
 def names(name: str, value: Any) -> tuple[str, ...]:
-    if not isinstance(value, list | tuple | set) or not all(isinstance(key, str) for key in value):
+    is_list = isinstance(value, list | tuple | set) or is_library_list(value)
+    if not is_list or not all(isinstance(key, str) for key in value):
         raise refuse(name, value, "Give a tuple of hyperparameter names, such as ('crop',) or ().")
     return tuple(sorted(value))
 

@@ -43,6 +43,10 @@ class DataSettings:
     """The hyperparameters that the data depends on. If given (``()`` too), a warm replica keeps its
     data while they are unchanged, and ``data_creator`` raises on reading another."""
 
+    validation_samples: int | None = setting(None, checks.check_count, shown="all", flat=False)
+    """Validates on the first so many samples, whatever the batch size. In a trial's config it goes
+    under the key ``"tune_sgd"``."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class StrategySettings:
@@ -64,10 +68,11 @@ class LoopSettings(StrategySettings, DataSettings):
     """The most samples that a replica forwards at once. Gradients accumulate."""
     scheduler_step_freq: str | None = setting(
         None,
-        checks.one_of("batch", "epoch", "validation", "manual"),
+        checks.one_of("batch", "update", "epoch", "validation", "manual"),
         shown="needed with a scheduler",
     )
-    """``"batch"``, ``"epoch"``, ``"validation"`` or ``"manual"``. ``ReduceLROnPlateau`` is given
+    """``"batch"``, ``"update"`` (after each real ``optimizer.step()``, for loops that accumulate),
+    ``"epoch"``, ``"validation"`` or ``"manual"``. ``ReduceLROnPlateau`` is given
     ``val_loss`` after each validation unless this is ``"manual"``."""
     use_fp16: bool = setting(False, checks.check_flag)
     """Means ``precision="fp16"``."""
@@ -115,4 +120,4 @@ class TrialSettings:
     )
     """One of Ray's placement-group strategies."""
     stop_on_divergence: bool = setting(False, checks.check_flag)
-    """Ends a diverged trial. For ASHA and FIFO: it deadlocks synchronous PBT."""
+    """Ends a diverged trial. Under PBT that shrinks the population: no clone replaces it."""

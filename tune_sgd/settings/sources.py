@@ -5,6 +5,7 @@ import difflib
 from collections.abc import Collection, Mapping
 from typing import Any, Self, TypeVar
 
+from tune_sgd.configs import Path, leaves
 from tune_sgd.errors import SettingsError
 from tune_sgd.serialization import Serialized
 from tune_sgd.settings.checks import check_dict, plain_scalar
@@ -58,6 +59,26 @@ class SettingsSource:
         if keywords.get("batch_size") is not None:
             _refuse_conflict({"batch_size": keywords["batch_size"]}, inner, "config")
         return cls.from_keywords(group, {**keywords, **namespaced, "config": inner | flat})
+
+    def grouped_keys(self) -> set[Path]:
+        """The path of each value in a setting that is a dict, as `("config", "opt", "lr")`."""
+        groups = {name: value for name, value in self.values.items() if isinstance(value, Mapping)}
+        return {path for path, _ in leaves(groups)}
+
+    def drops(self, earlier: set[Path]) -> list[str]:
+        """Of an earlier source's `grouped_keys`, those that a dict in this source does away with."""
+        own = self.grouped_keys()
+        # Hyperparameters are merged key by key. Groups among them, and settings, are replaced.
+        replaced = {
+            path[:depth] for path in own if len(path) > (depth := 1 + (path[0] == "config"))
+        }
+        lost = [
+            path[path[0] == "config" :]
+            for path in earlier
+            if not replaced.isdisjoint([path[:1], path[:2]])
+            and not any(path[: len(each)] == each or each[: len(path)] == path for each in own)
+        ]
+        return sorted("/".join(map(str, path)) for path in lost)
 
     def serialize(self, kind: type[Serialized] = Serialized) -> Self:
         """This source with the user's objects pickled. Creators go together, to share captures."""

@@ -1,6 +1,7 @@
 """`Strategy`: backward, unscale, clip and update on one replica. Subclasses add the exchange."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from tune_sgd.checkpoint import weights
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.settings.groups import StrategySettings
-from tune_sgd.strategies.clipping import clip, clip_inside_step
+from tune_sgd.strategies.clipping import clip, clip_inside_step, parameters_of
 from tune_sgd.strategies.precision import Precision
 from tune_sgd.strategies.replication import Buffers, replicate
 from tune_sgd.timeline import Timeline
@@ -43,6 +44,15 @@ class Strategy:
         #: True inside `managed_step`, where the hooks for the user's own steps stand aside.
         self.managing = False
         self.has_managed = False
+        #: Whether the user's own code makes steps, and so may carry gradients from one to the next.
+        self.keeps_gradients = False
+        self.updates = 0
+        #: Called with an optimizer's index, around each of its steps.
+        self.before_update: Callable[[int], None] = lambda index: None
+        self.after_update: Callable[[int], None] = lambda index: None
+        self._intercepted: list[Optimizer] = []
+        #: The optimizers' parameters that are in no model, such as a loss's own.
+        self._loose: list[torch.Tensor] = []
         self.operator_name = "the user's code"
 
     def set_up_models(self) -> None:
@@ -52,8 +62,30 @@ class Strategy:
     def set_up_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         self.optimizers = list(optimizers)
         self.buffers = Buffers(self.models)
-        for optimizer in optimizers:
-            optimizer.register_step_pre_hook(self._before_optimizer_step)
+
+    def follow_optimizers(self) -> None:
+        """Collective. Keeps up with the optimizers and parameters that an operator has added."""
+        for index, optimizer in enumerate(self.optimizers):
+            if optimizer not in self._intercepted:
+                self._intercepted.append(optimizer)
+                self._intercept_step(index, optimizer)
+        known = set(self._loose)
+        if new := [parameter for parameter in self.loose_parameters() if parameter not in known]:
+            self.comm.broadcast(new)
+            self._loose += new
+            for parameter in new if self.comm.size > 1 else ():
+                trains = parameter.requires_grad
+                parameter.requires_grad_(True).register_hook(self._average_for_user)
+                parameter.requires_grad_(trains)
+
+    def loose_parameters(self) -> list[torch.Tensor]:
+        inside = {parameter for model in self.models for parameter in model.parameters()}
+        trained = dict.fromkeys(p for each in self.optimizers for p in parameters_of(each))
+        return [parameter for parameter in trained if parameter not in inside]
+
+    def with_pending_gradients(self, parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Those whose gradients a later step may read."""
+        return [p for p in parameters if self.keeps_gradients and p.grad is not None]
 
     def watch_user_steps(self, operator_name: str, micro_batches: bool) -> None:
         """Prepares for an operator that may call `backward()` itself."""
@@ -101,11 +133,12 @@ class Strategy:
         """Call it on every rank. Where it is `wanted`, it gives each whole `state_dict()`."""
         return [weights.weights_of(model) for model in self.models if wanted]
 
-    def check_model_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        weights.check_weights(self.models, states)
+    def check_model_states(self, states: weights.Weights, changed: Collection[str]) -> None:
+        weights.check_weights(self.models, states, changed)
 
-    def load_model_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        weights.load_weights(self.models, states)
+    def load_model_states(self, states: weights.Weights, changed: Collection[str]) -> None:
+        weights.load_weights(self.models, states, changed)
+        self.buffers.refresh()
 
     def optimizer_states(self) -> list[dict[str, Any]]:
         """Each optimizer's `state_dict()`. Call it on every rank; rank 0 gets the whole state."""
@@ -116,6 +149,8 @@ class Strategy:
             optimizer.load_state_dict(state)
 
     def _update(self) -> None:
+        if self._loose and self.comm.size > 1:
+            self._average_loose_gradients()
         with self.timeline.span("update"):
             optimizers = list(filter(_has_gradients, self.optimizers))
             if self.settings.max_grad_norm is not None:
@@ -124,11 +159,65 @@ class Strategy:
                 clip(optimizers, self.settings.max_grad_norm)
             self.precision.step(optimizers)
 
-    def _before_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if not self.managing:
-            self.precision.check_user_step()
-            if self.settings.max_grad_norm is not None:
-                clip_inside_step(optimizer, self.settings.max_grad_norm)
+    def _average_loose_gradients(self) -> None:
+        ranks = self.comm.gather([parameter.grad is not None for parameter in self._loose])
+        for parameter, *used in zip(self._loose, *ranks, strict=True):
+            if any(used):
+                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = self._averaged(own)
+
+    def _average_for_user(self, gradient: torch.Tensor) -> torch.Tensor:
+        return self._averaged(gradient) if self.in_step and not self.managing else gradient
+
+    def _averaged(self, gradient: torch.Tensor) -> torch.Tensor:
+        flat = gradient.to_dense().flatten().clone()
+        if work := self.comm.weighted_sum(flat, self.share):
+            work.wait()
+        return flat.view(gradient.shape)
+
+    def _intercept_step(self, index: int, optimizer: Optimizer) -> None:
+        # Not torch's step hooks: wrappers often lack them, and a subclass may run them twice.
+        original = optimizer.step
+
+        @functools.wraps(original)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            self.before_update(index)
+            self.updates += 1
+            if self.managing:
+                result = original(*args, **kwargs)
+            else:
+                result = self._user_step(optimizer, original, *args, **kwargs)
+            self.after_update(index)
+            return result
+
+        # Keeps a scheduler that is built later from wrapping it again.
+        step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+        optimizer.step = step  # type: ignore[method-assign]
+
+    def _user_step(self, optimizer: Optimizer, step: Any, *args: Any, **kwargs: Any) -> Any:
+        """An `optimizer.step()` that the operator calls: clipped, and outside autocast."""
+        self.precision.check_user_step()
+        most, in_autocast = (
+            self.settings.max_grad_norm,
+            torch.is_autocast_enabled(self.comm.device.type),
+        )
+        closure: Any = kwargs.get("closure", args[0] if args else None)
+
+        def clipping_closure(*args: Any, **kwargs: Any) -> Any:
+            with self.precision.autocast(in_autocast):
+                loss = closure(*args, **kwargs)
+            if most is not None:
+                clip_inside_step(optimizer, most)
+            return loss
+
+        if callable(closure) and "closure" in kwargs:
+            kwargs["closure"] = clipping_closure
+        elif callable(closure):
+            args = (clipping_closure, *args[1:])
+        with self.precision.autocast(False):
+            if most is not None:
+                clip_inside_step(optimizer, most)
+            return step(*args, **kwargs)
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:

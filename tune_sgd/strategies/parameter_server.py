@@ -60,6 +60,7 @@ class ParameterServerStrategy(Strategy):
         self._lay_out()
 
     def _update(self) -> None:
+        self._refuse_step_hooks()
         if self._survey() != self._surveyed:
             self._follow_parameters()
         with self.timeline.span("exchange"):
@@ -70,12 +71,20 @@ class ParameterServerStrategy(Strategy):
             for exchange in self._exchanges:
                 exchange.publish(self.comm)
 
-    def _before_optimizer_step(self, optimizer: optim.Optimizer, *_: Any) -> None:
-        if not self.managing:
-            raise _refusal(
-                f"{self.operator_name}, which calls optimizer.step() itself",
-                "an operator that overrides only compute_loss",
-            )
+    def _user_step(self, optimizer: optim.Optimizer, step: Any, *args: Any, **kwargs: Any) -> Any:
+        raise _refusal(
+            f"{self.operator_name}, which calls optimizer.step() itself",
+            "an operator that overrides only compute_loss",
+        )
+
+    def _refuse_step_hooks(self) -> None:
+        """A hook would run while each rank has updated only its own shards."""
+        for optimizer in self.optimizers:
+            if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+                raise _refusal(
+                    "an optimizer with a step hook",
+                    "an operator whose train_batch does that work after calling the default",
+                )
 
     def _lay_out(self) -> None:
         """Shards the parameters. The optimizers' states are whole before, and sharded after."""

@@ -1,15 +1,22 @@
 """Giving every rank the same models, and keeping their buffers alike. Rank 0's values count."""
 
 import itertools
+import re
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from tune_sgd.checkpoint.weights import bare_name
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
+
+#: Each buffer's owner and its name there, under a name such as "0:encoder.scale".
+Entries = dict[str, tuple[nn.Module, str]]
+Copies = list[tuple[nn.Module, str, torch.Tensor | None]]
 
 
 def replicate(models: Sequence[nn.Module], comm: Communicator) -> None:
@@ -34,30 +41,89 @@ def replicate(models: Sequence[nn.Module], comm: Communicator) -> None:
 
 
 class Buffers:
+    """The buffers that `state_dict` has. A module may replace them, resize them, or add more."""
+
     def __init__(self, models: Sequence[nn.Module]) -> None:
-        modules = list(nn.ModuleList(models).modules())
-        self.has_batch_norm = any(isinstance(module, _BatchNorm) for module in modules)
-        # By owner and name, because a module may replace a buffer instead of changing it.
-        named = ((m, name) for m in modules for name, _ in m.named_buffers(recurse=False))
-        self._all = [(m, name) for m, name in named if name not in m._non_persistent_buffers_set]
+        self.has_batch_norm = any(
+            isinstance(m, _BatchNorm) for m in nn.ModuleList(models).modules()
+        )
+        self._owners = {str(index): model for index, model in enumerate(models)}
+        self.watch(None)
+
+    def watch(self, criterion: Any) -> None:
+        """Takes the buffers as they are now for those that were built, with the criterion's."""
+        if isinstance(criterion, nn.Module):
+            self._owners["criterion"] = criterion
+        self.refresh()
+        self._built = _layout(self._all)
+
+    def refresh(self) -> None:
+        self._modules = {
+            f"{owner}:{bare_name(prefix + '.').lstrip('.')}": module
+            for owner, model in self._owners.items()
+            for prefix, module in model.named_modules()
+        }
+        self._all = {
+            prefix + name: (module, name)
+            for prefix, module in self._modules.items()
+            for name in module._buffers
+            if name not in module._non_persistent_buffers_set
+        }
         # Running statistics do not affect a training step, so they can wait for the call's end.
-        self._read_in_training = [e for e in self._all if not isinstance(e[0], _NormBase)]
+        self._read_in_training = {
+            k: e for k, e in self._all.items() if not isinstance(e[0], _NormBase)
+        }
 
-    def copy(self) -> list[torch.Tensor]:
-        return [buffer.clone() for buffer in _tensors(self._all)]
+    def changed(self) -> list[str]:
+        """The buffers whose shapes or types are no longer those that were built."""
+        self.refresh()
+        return [key for key, form in _layout(self._all).items() if form != self._built.get(key)]
 
-    def restore(self, copies: Sequence[torch.Tensor]) -> None:
-        if copies:
-            for buffer, saved in zip(_tensors(self._all), copies, strict=True):
-                buffer.detach().copy_(saved)
+    def copy(self) -> Copies:
+        tensors = ((module, name, module._buffers[name]) for module, name in self._all.values())
+        return [
+            (m, name, None if tensor is None else tensor.clone()) for m, name, tensor in tensors
+        ]
+
+    def restore(self, copies: Copies) -> None:
+        for module, name, saved in copies:
+            now = module._buffers[name]
+            if now is not None and saved is not None and now.shape == saved.shape:
+                now.detach().copy_(saved)
+            else:
+                module._buffers[name] = saved
 
     def share_after_step(self, comm: Communicator) -> None:
-        if self._read_in_training:
-            comm.broadcast(_tensors(self._read_in_training))
+        if self._read_in_training and comm.size > 1:
+            self._share(self._read_in_training, comm)
 
     def share(self, comm: Communicator) -> None:
-        comm.broadcast(_tensors(self._all))
+        if comm.size > 1:
+            self.refresh()
+            self._share(self._all, comm)
+            self.refresh()
+
+    def _share(self, entries: Entries, comm: Communicator) -> None:
+        layout = _layout(entries)
+        if len(set(comm.gather(zlib.crc32(repr(layout).encode())))) > 1:
+            entries = self._take_layout(comm.gather(layout)[0], entries, comm.device)
+        tensors = (module._buffers[name] for module, name in entries.values())
+        comm.broadcast([tensor for tensor in tensors if tensor is not None])
+
+    def _take_layout(self, wanted: dict[str, Any], own: Entries, device: torch.device) -> Entries:
+        """Gives this rank the buffers that rank 0 has, with its shapes. Their values come next."""
+        for key in own.keys() - wanted.keys():
+            delattr(*own[key])
+        layout, entries = _layout({key: own[key] for key in own if key in wanted}), {}
+        for key, form in wanted.items():
+            name = re.split("[:.]", key)[-1]
+            entries[key] = self._modules[key.removesuffix(name)], name
+            if form != layout.get(key, ()):
+                empty = form and torch.empty(form[0], dtype=form[1], device=device)
+                entries[key][0].register_buffer(name, empty)
+        return entries
 
 
-def _tensors(entries: Sequence[tuple[nn.Module, str]]) -> list[torch.Tensor]:
-    return [getattr(module, name) for module, name in entries]
+def _layout(entries: Entries) -> dict[str, Any]:
+    tensors = {key: module._buffers[name] for key, (module, name) in entries.items()}
+    return {key: None if t is None else (tuple(t.shape), t.dtype) for key, t in tensors.items()}

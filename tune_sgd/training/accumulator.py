@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tune_sgd.errors import SettingsError
-from tune_sgd.metrics import REDUCTIONS, Total, declared, is_number, plain
+from tune_sgd.metrics import REDUCTIONS, Total, declared, flat_items, is_number, plain
 
 _MOST_PENDING = 2048
 _LOSS_KEYS = ("loss", "train_loss", "val_loss")
@@ -38,7 +38,7 @@ class MetricAccumulator:
         self, metrics: Mapping[str, Any], batch: int, samples: int, loss_weight: float, answers: Any
     ) -> None:
         """Weighs a loss by `loss_weight`, an accuracy by any `answers`, the rest by `samples`."""
-        for key, value in metrics.items():
+        for key, value in flat_items(metrics):
             if value is None:
                 continue
             weight = loss_weight if key in _LOSS_KEYS else samples
@@ -76,7 +76,8 @@ class MetricAccumulator:
             if self._skip_overflows and key in _LOSS_KEYS and is_number(value):
                 weight = weight if math.isfinite(value) else 0
             if key not in self._totals:
-                full_name = key if key.startswith(self._prefix) else self._prefix + key
-                self._totals[key] = Total(declared(self._reductions, full_name, "mean"))
+                name = key[0] if isinstance(key, tuple) else key
+                full_name = name if name.startswith(self._prefix) else self._prefix + name
+                self._totals[key] = Total(declared(self._reductions, full_name, "mean"), key=name)
             self._totals[key].add(value, float(weight), batch)
         self._pending, self._used = [], 0

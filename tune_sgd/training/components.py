@@ -55,9 +55,9 @@ def build_components(
             )
         criterion, made = made
     optimizers = _as_list(made)
-    _check_optimizers(optimizers, made, models)
     if isinstance(criterion, nn.Module):
         criterion.to(comm.device)
+    _check_optimizers(optimizers, made, [*models, criterion])
 
     schedulers = []
     if "scheduler_creator" in code:
@@ -118,17 +118,17 @@ def _is_criterion_and_optimizer(made: Any) -> bool:
     return isinstance(made, list | tuple) and len(made) == 2 and callable(made[0])
 
 
-def _check_optimizers(optimizers: Sequence[Any], made: Any, models: Sequence[nn.Module]) -> None:
+def _check_optimizers(optimizers: Sequence[Any], made: Any, owners: Sequence[Any]) -> None:
     if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise SettingsError(
             f"optimizer_creator returned {_kinds(made)}. Expected an optimizer, a list or tuple "
             "of them, or (criterion, optimizer)."
         )
-    known = {parameter for model in models for parameter in model.parameters()}
+    known = {p for owner in owners if isinstance(owner, nn.Module) for p in owner.parameters()}
     if any(p not in known for optimizer in optimizers for p in parameters_of(optimizer)):
         raise SettingsError(
-            "An optimizer has a parameter that is in no model, so it would be neither averaged "
-            "nor saved. Return the module that holds it from model_creator too."
+            "An optimizer has a parameter that is in no model and not in the loss. Build it on the "
+            "model that optimizer_creator is given, or return its module from model_creator too."
         )
 
 

@@ -56,29 +56,62 @@ def forward(model: nn.Module, criterion: Any, given: bool, batch: Any) -> tuple[
     return criterion(scores, target), Prediction(scores, target)
 
 
-def weighs_targets(criterion: Any, batch: Any) -> bool:
-    """Whether `criterion` is a mean over class weights or counted targets, not over samples."""
-    return type(criterion) in CLASS_LOSSES and _is_integer(target_of(batch))
+class TargetCount(NamedTuple):
+    """How a class loss counts the targets that it is a mean over."""
+
+    weight: torch.Tensor | None = None
+    ignore_index: int = _IGNORED
+    #: A causal language model has no prediction for the first token.
+    skips_first: bool = False
+    #: False if only a stray -100 could make the count differ from that of the samples.
+    expects_padding: bool = False
+
+    def is_uneven_by_design(self, batch: Any) -> bool:
+        chosen = self.weight is not None or self.ignore_index != _IGNORED or self.expects_padding
+        return bool(chosen or target_of(batch).ndim > 1)
+
+    def of(self, batch: Any) -> torch.Tensor | int:
+        target = target_of(batch)[..., 1:] if self.skips_first else target_of(batch)
+        if self.weight is None and target.is_cpu:
+            return int(np.count_nonzero(target.numpy() != self.ignore_index))
+        counted = target != self.ignore_index
+        if self.weight is None:
+            return counted.sum()  # type: ignore[no-any-return]
+        weights: torch.Tensor = self.weight.to(target.device)[(target * counted).long()] * counted
+        return weights.sum()
 
 
-def is_uneven_by_design(criterion: Any, batch: Any) -> bool:
-    """For a criterion that weighs targets: whether more than a stray -100 makes them uneven."""
-    chosen = criterion.weight is not None or criterion.ignore_index != _IGNORED
-    return bool(chosen or target_of(batch).ndim > 1)
+def target_count(criterion: Any, model: Any, batch: Any) -> TargetCount | None:
+    """None if the loss is not known to be a mean over targets. `criterion` is None if not given."""
+    if not _is_integer(target_of(batch)):
+        return None
+    if criterion is None:
+        return _count_of_transformer(model) if isinstance(batch, Mapping) else None
+    if any(getattr(type(criterion), "forward", None) is kind.forward for kind in CLASS_LOSSES):
+        return TargetCount(criterion.weight, criterion.ignore_index)
+    if getattr(criterion, "func", criterion) in (
+        nn.functional.cross_entropy,
+        nn.functional.nll_loss,
+    ):
+        options = getattr(criterion, "keywords", {})
+        return TargetCount(options.get("weight"), options.get("ignore_index", _IGNORED))
+    return None
+
+
+def _count_of_transformer(model: Any) -> TargetCount | None:
+    """For the loss that a Hugging Face model works out from its labels."""
+    model = getattr(model, "_orig_mod", model)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not hasattr(model, "can_generate") or "CTC" in type(model).__name__:
+        return None
+    is_causal = model.can_generate() and not model.config.is_encoder_decoder
+    return TargetCount(
+        skips_first=is_causal and "Masked" not in type(model).__name__, expects_padding=True
+    )
 
 
 def has_ignored_targets(batch: Any) -> bool:
     return bool((target_of(batch).long() == _IGNORED).any())
-
-
-def target_weight(criterion: Any, batch: Any) -> torch.Tensor | int:
-    target = target_of(batch)
-    if criterion.weight is None and target.is_cpu:
-        return int(np.count_nonzero(target.numpy() != criterion.ignore_index))
-    counted = target != criterion.ignore_index
-    if criterion.weight is None:
-        return counted.sum()  # type: ignore[no-any-return]
-    return (criterion.weight[(target * counted).long()] * counted).sum()  # type: ignore[no-any-return]
 
 
 def count_correct(prediction: Prediction, criterion: Any) -> tuple[Any, Any] | None:

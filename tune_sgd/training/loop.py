@@ -1,7 +1,8 @@
 """`TrainingLoop`: runs an operator over the data, and turns what it returns into results."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from tune_sgd.training import health
 from tune_sgd.training.operator import TrainingOperator, overridden_hooks
 from tune_sgd.training.state import Step
 from tune_sgd.training.steps import Steps, TrainingSteps, ValidationSteps
+from tune_sgd.training.user_steps import UserSteps
 
 
 class TrainingLoop:
@@ -37,13 +39,18 @@ class TrainingLoop:
         #: The iterator of the call that is running, for the progress bar.
         self.steps: Steps | None = None
         self._strategy = self.state.strategy
-        self._built_in_eval = [model for model in operator.models if not model.training]
+        self._weights = operator._tune_sgd.weights
+        self._own_steps = bool({"train_batch", "train_epoch"} & overridden_hooks(type(operator)))
 
     def train(self, num_steps: int | None, info: Mapping[str, Any]) -> dict[str, Any]:
         start, state, strategy = time.perf_counter(), self.state, self._strategy
-        steps = TrainingSteps(state, self.train_loader, self.operator._tune_sgd.weights, num_steps)
-        returned = self._run(self.operator.train_epoch, steps, info, training=True)
-        steps.finish_step()
+        strategy.follow_optimizers()
+        self._weights.begin_training()
+        steps = TrainingSteps(state, self.train_loader, self._weights, num_steps)
+        with self._watching(steps) if self._own_steps else nullcontext():
+            returned = self._run(self.operator.train_epoch, steps, info, training=True)
+        if self._weights.check is not None:
+            self._weights.check.compare(strategy.comm)
         strategy.buffers.share(strategy.comm)
         own = returned, steps.samples, health.weight_norms(strategy.models), state.position.cursor
         returns, samples, norms, cursors = zip(*strategy.comm.gather(own), strict=True)
@@ -60,9 +67,11 @@ class TrainingLoop:
                 "There is no validation data. Return (train, validation) from data_creator."
             )
         start = time.perf_counter()
-        steps = ValidationSteps(self.state, loader, self.operator._tune_sgd.weights, num_steps)
+        steps = ValidationSteps(self.state, loader, self._weights, num_steps)
         own = self._run(self.operator.validate, steps, info, training=False), steps.samples
         returns, samples = zip(*self._strategy.comm.gather(own), strict=True)
+        # Quantization's observers, for one, go on learning in eval mode.
+        self._strategy.buffers.share(self._strategy.comm)
         if not any(samples) and "validate" not in overridden_hooks(type(self.operator)):
             raise loader.empty_error()
         metrics = self._merge(returns, samples, "val_")
@@ -99,15 +108,32 @@ class TrainingLoop:
         self.train_loader.close_epoch()
         return self._facts(samples=0, batches=0, elapsed_s=0.0)
 
+    @contextmanager
+    def _watching(self, steps: TrainingSteps) -> Iterator[None]:
+        """Around an operator's own steps."""
+        strategy = self._strategy
+        needs_step = [
+            *["max_grad_norm"] * (strategy.settings.max_grad_norm is not None),
+            *["scheduler_step_freq='update'"] * self.state.schedule.follows("update"),
+        ]
+        before = (
+            health.weight_norms(strategy.models) if needs_step and not strategy.updates else None
+        )
+        is_fresh = not self.train_loader.source.is_prebatched
+        steps.user_steps = UserSteps(self.state, self._weights, is_fresh)
+        with steps.user_steps.watching():
+            yield
+        if before and not strategy.updates and before != health.weight_norms(strategy.models):
+            raise SettingsError(
+                f"{needs_step[0]} acts in optimizer.step(), but the operator changes the weights "
+                "without calling it. Do that work in your own step, and leave the setting out."
+            )
+
     def _run(
         self, hook: Callable[..., Any], steps: Steps, info: Mapping[str, Any], training: bool
     ) -> dict[str, Any]:
         state, comm = self.state, self._strategy.comm
-        for model in self._strategy.models:
-            # One that is frozen and was put in eval mode, such as a teacher, is meant to stay so.
-            is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
-            frozen = is_frozen and model in self._built_in_eval
-            model.train(training and not frozen)
+        state.modes.set(training)
         # For what a loop draws before its first batch.
         seed = derive_seed("loop", state.seed, state.position.global_step, comm.rank)
         seed_all(seed, comm.device)
@@ -115,6 +141,8 @@ class TrainingLoop:
         try:
             with torch.set_grad_enabled(training), self._strategy.precision.autocast():
                 returned = hook(steps, dict(info))
+            if isinstance(steps, TrainingSteps):
+                steps.finish_step()
         finally:
             self.steps, state.step = None, Step()
         return dict(plain(checked_metrics(returned, hook.__name__)))

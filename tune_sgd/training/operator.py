@@ -1,20 +1,21 @@
 """`TrainingOperator`: the hooks through which a user changes training, and their defaults."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from tune_sgd.data.batches import count_samples
 from tune_sgd.errors import SettingsError
 from tune_sgd.metrics import checked_metrics, merge_totals, prefixed
 from tune_sgd.training import default_loss
 from tune_sgd.training.accumulator import MetricAccumulator
 from tune_sgd.training.default_loss import Prediction
 from tune_sgd.training.loss_weights import LossWeights
-from tune_sgd.training.state import TrainState
+from tune_sgd.training.state import Step, TrainState
 
 
 @dataclass
@@ -23,8 +24,6 @@ class OperatorContext:
 
     state: TrainState
     weights: LossWeights
-    #: The criterion of a run without a loss_creator, to tell it from one that the user chose.
-    fallback_criterion: nn.Module = field(default_factory=nn.MSELoss)
     #: What the last accuracy was a mean over: tokens, if the targets are sequences.
     answers: Any = None
     #: During validation, where `compute_loss` leaves the scores and targets for the accuracy.
@@ -72,7 +71,7 @@ class TrainingOperator:
                 "The loss has reduction='sum', but the parts of a batch are averaged, so its "
                 "gradient would change with the worker count. Use reduction='mean'."
             )
-        given = criterion is not context.fallback_criterion
+        given = criterion is not context.weights.fallback_criterion
         loss, prediction = default_loss.forward(self.model, criterion, given, batch)
         if context.predictions is not None:
             context.predictions[:] = [prediction]
@@ -191,7 +190,11 @@ def overridden_hooks(kind: type[TrainingOperator]) -> set[str]:
 
 
 def _run_batches(
-    operator: TrainingOperator, hook: Any, iterator: Iterator[Any], info: Any, prefix: str
+    operator: TrainingOperator,
+    hook: Callable[[Any, dict[str, Any]], Any],
+    iterator: Iterator[Any],
+    info: dict[str, Any],
+    prefix: str,
 ) -> dict[str, Any]:
     """Calls `hook` on each batch, and reduces its metrics over batches and ranks."""
     context, training = operator._tune_sgd, prefix == "train_"
@@ -200,6 +203,10 @@ def _run_batches(
     accumulator = MetricAccumulator(operator.reductions, prefix, skip_overflows)
     for count, batch in enumerate(iterator):
         step, context.answers = state.step, None
+        if step.ordinal != count and batch is not step.batch:
+            # The user's loop has read ahead, so the current step is another batch's.
+            size = count_samples(batch)
+            step = Step(batch, size, size, context.weights.weight_of(batch), count)
         place = {"batch_idx": step.batch_idx, "global_step": state.position.global_step}
         metrics = checked_metrics(hook(batch, {**info, **place}), hook.__name__)
         if step.samples:
@@ -213,21 +220,22 @@ def _forward_backward(operator: TrainingOperator, batch: Any) -> torch.Tensor:
     context = operator._tune_sgd
     strategy = context.state.strategy
     if context.weights.micro_batch_size is None:
-        strategy.backward(loss := _loss(operator, batch, 1.0))
+        strategy.backward(loss := _loss(operator, batch, 1.0, True))
         return loss.detach()
     parts = context.weights.micro_batches(batch)
     # A part that weighs nothing has no mean. One is kept, so that the rank still exchanges.
     parts = [part for part in parts if part[1]] or [(parts[0][0], 1.0)]
     total: Any = 0.0
     for index, (part, fraction) in enumerate(parts):
-        loss = _loss(operator, part, fraction)
+        loss = _loss(operator, part, fraction, True)
         strategy.backward(loss, last=index == len(parts) - 1)
         total = total + loss.detach()
     return total  # type: ignore[no-any-return]
 
 
-def _loss(operator: TrainingOperator, batch: Any, fraction: float) -> torch.Tensor:
-    with operator._tune_sgd.state.strategy.timeline.span("forward"):
+def _loss(operator: TrainingOperator, batch: Any, fraction: float, training: bool) -> torch.Tensor:
+    context = operator._tune_sgd
+    with context.state.strategy.timeline.span("forward"):
         loss = operator.compute_loss(batch)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         found = f"shape {tuple(loss.shape)}" if hasattr(loss, "shape") else type(loss).__name__
@@ -235,6 +243,8 @@ def _loss(operator: TrainingOperator, batch: Any, fraction: float) -> torch.Tens
             f"The loss is of {found}. Expected a tensor with one number, the batch's mean. To "
             "return more than the loss, override train_batch and validate_batch."
         )
+    if training and context.weights.check is not None:
+        context.weights.note_loss(loss, batch, fraction)
     return loss if fraction == 1.0 else loss * fraction
 
 
@@ -250,7 +260,7 @@ def _loss_and_prediction(
             lambda _, args: seen.append(Prediction(*args)) if len(args) == 2 else None
         )
     try:
-        loss = _loss(operator, batch, fraction)
+        loss = _loss(operator, batch, fraction, False)
     finally:
         context.predictions = None
         if watch is not None:

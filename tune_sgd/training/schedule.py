@@ -8,8 +8,7 @@ The log holds two kinds of entries, in order:
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,26 +39,53 @@ class Schedule:
         self._due = _sort_by_moment(schedulers, frequency)
         self._takes_metric = [not accepts(scheduler.step, 0) for scheduler in schedulers]
         self._built = self._options()
-        self._built_schedulers = copy.deepcopy([s.state_dict() for s in schedulers])
+        self._built_schedulers = self.scheduler_states()
+        self._by_optimizer = _sort_by_optimizer(optimizers, schedulers, self._due.get("update", []))
+        self._updates = 0
+        #: Whether the last `load` found the schedule built as the saved one was.
+        self.is_as_saved = False
         self._known = self._options()
         self._used: Options = {}
         self._log: list[list[Any]] = []
         self._stepping = False
         for index, scheduler in enumerate(schedulers):
             self._intercept(index, scheduler)
-        for index, optimizer in enumerate(optimizers):
+        for optimizer in optimizers:
             # Quiets torch's warning of a scheduler that steps first, which a replay does on
             # purpose, as does fp16 when it skips a first update.
             optimizer._opt_called = True  # type: ignore[attr-defined]
-            optimizer.register_step_pre_hook(lambda *_, index=index: self._note_use(index))
 
-    @property
-    def needs_validation(self) -> bool:
-        return bool(self._due.get("validation"))
+    def follows(self, *moments: str) -> bool:
+        return any(self._due.get(moment) for moment in moments)
 
-    def tick(self, moment: str, metric: float | None = None) -> None:
+    def incomplete_states(self) -> dict[int, Collection[str]]:
+        """The schedulers that hold more than their saved state, with the attributes that it has."""
+        found: dict[int, Collection[str]] = {}
+        for index, state in enumerate(self._built_schedulers):
+            scheduler = self.schedulers[index]
+            is_stock = type(scheduler).__mro__[1].__module__.startswith("torch.")
+            left_out = getattr(scheduler, "__dict__", {}).keys() - {"optimizer", *(state or ())}
+            if state is None or (left_out and not is_stock):
+                found[index] = list(state or ())
+        return found
+
+    def note_use(self, index: int) -> None:
+        """Called before each step of the optimizer `index`."""
+        for number, group in enumerate(self.optimizers[index].param_groups):
+            self._used[index, number] = {name: plain(group.get(name)) for name in _REPORTED}
+
+    def tick_update(self, index: int) -> None:
+        """Called after each step of the optimizer `index`."""
+        # Under fp16 a fused optimizer is called even for a step that it then skips.
+        if self._by_optimizer and getattr(self.optimizers[index], "found_inf", False):
+            return
+        self._updates += index == 0
+        if index in self._by_optimizer:
+            self.tick("update", due=self._by_optimizer[index])
+
+    def tick(self, moment: str, metric: float | None = None, due: list[int] | None = None) -> None:
         """Steps the schedulers that are due at this moment."""
-        due = self._due.get(moment)
+        due = due or self._due.get(moment)
         if not due:
             return
         fed = [index for index in due if self._takes_metric[index]]
@@ -82,46 +108,58 @@ class Schedule:
         return {
             "frequency": self.frequency,
             "built": encode(self._built, "An optimizer's options"),
-            "built_schedulers": _scheduler_states(self._built_schedulers),
+            "built_schedulers": self._built_schedulers,
             "log": encode(self._log, "The arguments of scheduler.step()"),
+            "options": encode(self._options(), "An optimizer's options"),
+            "used": self._used,
+            "updates": self._updates,
         }
 
     def scheduler_states(self) -> list[Any]:
-        return _scheduler_states([scheduler.state_dict() for scheduler in self.schedulers])
+        """Copies. None stands for one that a checkpoint cannot hold, which the log restores."""
+        return [_encoded_state(scheduler) for scheduler in self.schedulers]
 
-    def was_built_like(self, saved: Mapping[str, Any]) -> bool:
-        own = self.state_dict()
-        return None not in own["built_schedulers"] and all(
-            plain(own[key]) == plain(saved[key])
-            for key in ("frequency", "built", "built_schedulers")
-        )
-
-    def resume(self, saved: Mapping[str, Any], groups: Options, states: Sequence[Any]) -> None:
-        """Takes over a saved schedule as it is."""
-        self._install(decode(groups), decode(states), decode(saved["log"]))
-
-    @contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        self._note_changes()
-        options, log, used = self._options(), self._log, self._used
-        states = copy.deepcopy([scheduler.state_dict() for scheduler in self.schedulers])
-        try:
-            yield
-        except Exception:
-            self._install(options, states, log)
-            self._used = used
-            raise
-
-    def replay(
-        self, saved: Any, states: Sequence[Any], ancestors: Ancestors, position: Mapping[str, int]
+    def load(
+        self,
+        saved: Mapping[str, Any],
+        states: Sequence[Any],
+        unchanged: bool,
+        ancestors: Ancestors,
+        position: Mapping[str, int],
     ) -> None:
-        """Goes from the options that the creators built to the saved position.
+        """Takes over a saved schedule, or replays its steps if this one was built differently.
 
-        Of the schedulers' saved `states`, only a plateau's patience is taken. `position` has the
-        steps that a scheduler of each frequency has taken.
+        Args:
+            saved: From `state_dict`, decoded.
+            states: From `scheduler_states`.
+            unchanged: Whether the config and the parameter groups are the saved ones.
+            ancestors: See `Ancestors`.
+            position: The steps that a scheduler of each frequency has taken.
         """
-        self._note_changes()
-        self._install(copy.deepcopy(self._built), copy.deepcopy(self._built_schedulers), [])
+        own = decode(self.state_dict())
+        keys = ("frequency", "built", "built_schedulers")
+        self.is_as_saved = unchanged and all(plain(own[k]) == plain(saved[k]) for k in keys)
+        before = self._options(), self.scheduler_states(), self._log
+        try:
+            if not self.is_as_saved or None in states:
+                self._replay(saved, states, ancestors, position)
+            if self.is_as_saved:
+                self._install(saved["options"], states, saved["log"])
+        except Exception:
+            self._install(*before)
+            raise
+        self._used = dict(saved.get("used", {})) if self.is_as_saved else {}
+        self._updates = position["update"]
+
+    def _replay(
+        self,
+        saved: Mapping[str, Any],
+        states: Sequence[Any],
+        ancestors: Ancestors,
+        position: Mapping[str, int],
+    ) -> None:
+        """Goes from the options that the creators built to the saved position."""
+        self._install(copy.deepcopy(self._built), self._built_schedulers, [])
         log = saved["log"]
         if (saved["frequency"], len(states)) != (self.frequency, len(self.schedulers)):
             due = [i for i in self._due.get(self.frequency or "", []) if not self._takes_metric[i]]
@@ -134,7 +172,7 @@ class Schedule:
                 self._replay_changes(entry[0], saved["built"], ancestors)
         for scheduler, state in zip(self.schedulers, states, strict=False):
             if isinstance(scheduler, ReduceLROnPlateau) and state and "best" in state:
-                vars(scheduler).update({name: state[name] for name in _PLATEAU_PROGRESS})
+                vars(scheduler).update({name: decode(state[name]) for name in _PLATEAU_PROGRESS})
         self._note_changes()
 
     def _replay_steps(self, indexes: list[int], args: Any, kwargs: Any, times: int) -> None:
@@ -147,7 +185,9 @@ class Schedule:
                     f"saved ({error}). Make its schedule at least that long"
                 ) from error
 
-    def _replay_changes(self, changes: Any, was_built: Options, ancestors: Ancestors) -> None:
+    def _replay_changes(
+        self, changes: Mapping[tuple[int, int, str], Any], was_built: Options, ancestors: Ancestors
+    ) -> None:
         for place, ancestor in ancestors.items():
             old, new = was_built[ancestor], self._built[place]
             for (*where, name), value in changes.items():
@@ -200,10 +240,6 @@ class Schedule:
         groups = by_place(optimizer.param_groups for optimizer in self.optimizers)
         return {place: _options_of(group) for place, group in groups.items()}
 
-    def _note_use(self, index: int) -> None:
-        for number, group in enumerate(self.optimizers[index].param_groups):
-            self._used[index, number] = {name: plain(group.get(name)) for name in _REPORTED}
-
     def _note_changes(self) -> None:
         now, changes = self._options(), {}
         for place, options in now.items():
@@ -231,10 +267,10 @@ class Schedule:
         for place, options in groups.items():
             self._assign(place, options)
         for scheduler, state in zip(self.schedulers, states, strict=True):
-            scheduler.load_state_dict(state)
+            if state is not None:
+                scheduler.load_state_dict(decode(state, scheduler.state_dict()))
         self._log = log
         self._known = self._options()
-        self._used = {}
 
 
 def by_place(groups: Iterable[Sequence[dict[str, Any]]]) -> Options:
@@ -268,15 +304,26 @@ def _base_rate(options: Mapping[str, Any]) -> float:
     return float(options.get("initial_lr", options["lr"]))
 
 
-def _scheduler_states(states: Sequence[Any]) -> list[Any]:
-    """None stands for a state that a checkpoint cannot hold. The log then restores it."""
-    kept = []
-    for state in states:
-        try:
-            kept.append(encode(state, "A scheduler's state"))
-        except CheckpointError:
-            kept.append(None)
-    return kept
+def _encoded_state(scheduler: Any) -> Any:
+    try:
+        return copy.deepcopy(encode(scheduler.state_dict(), "A scheduler's state"))
+    except CheckpointError:
+        return None
+
+
+def _sort_by_optimizer(
+    optimizers: Sequence[Optimizer], schedulers: Sequence[Any], due: list[int]
+) -> dict[int, list[int]]:
+    found: dict[int, list[int]] = {}
+    for index in due:
+        own = getattr(schedulers[index], "optimizer", None)
+        if own not in optimizers and len(optimizers) > 1:
+            raise SettingsError(
+                f"With scheduler_step_freq='update', {type(schedulers[index]).__name__} needs an "
+                "attribute `optimizer` that says which of the optimizers it follows."
+            )
+        found.setdefault(optimizers.index(own) if own in optimizers else 0, []).append(index)
+    return found
 
 
 def _sort_by_moment(schedulers: Sequence[Any], frequency: str | None) -> dict[str, list[int]]:
@@ -293,7 +340,7 @@ def _sort_by_moment(schedulers: Sequence[Any], frequency: str | None) -> dict[st
         if moment is None:
             raise SettingsError(
                 f"scheduler_step_freq is missing, so nothing would step the {name}. Set it to "
-                "'batch', 'epoch', 'validation' or 'manual'."
+                "'batch', 'update', 'epoch', 'validation' or 'manual'."
             )
         due.setdefault(moment, []).append(index)
     return due

@@ -3,18 +3,21 @@
 The checkpoint decides what was learned; the current config decides the hyperparameters.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
 
-from tune_sgd.checkpoint.encoding import decode, encode, split_config
-from tune_sgd.checkpoint.file import common_fields
+from tune_sgd.checkpoint.attributes import LearnedAttributes
+from tune_sgd.checkpoint.encoding import decode, encode
+from tune_sgd.checkpoint.file import SavedConfig, common_fields
 from tune_sgd.checkpoint.weights import bare_name
 from tune_sgd.data.position import Position
 from tune_sgd.errors import CheckpointError
+from tune_sgd.training import optimizer_state
 from tune_sgd.training.components import Components
+from tune_sgd.training.modes import Modes
+from tune_sgd.training.optimizer_state import GroupNames, has_own_layout, is_stock
 from tune_sgd.training.schedule import Schedule, by_place
 
 #: What a `TrainState` adds to a checkpoint's common fields.
@@ -22,16 +25,6 @@ FIELDS = (
     *("optimizers", "optimizer_classes", "optimizer_parameters", "schedulers", "schedule"),
     *("scaler", "operator", "position"),
 )
-#: For each optimizer and each of its groups, the names of the parameters.
-_Names = list[list[list[str]]]
-
-# What an optimizer expects in its state once an option is on, but creates only in its first step.
-_STATE_FOR_OPTION = {
-    (torch.optim.Adam, "amsgrad"): "max_exp_avg_sq",
-    (torch.optim.AdamW, "amsgrad"): "max_exp_avg_sq",
-    (torch.optim.RMSprop, "centered"): "grad_avg",
-    (torch.optim.RMSprop, "momentum"): "momentum_buffer",
-}
 
 
 class Step(NamedTuple):
@@ -45,47 +38,103 @@ class Step(NamedTuple):
     weight: float = 0.0
     #: The place of its global batch in the epoch.
     batch_idx: int = 0
+    #: How many batches this call handed out before it.
+    ordinal: int = 0
 
 
 class TrainState:
-    def __init__(self, components: Components, config: Mapping[str, Any], seed: int) -> None:
+    def __init__(self, components: Components, config: SavedConfig, seed: int) -> None:
         self.strategy = components.strategy
         self.schedulers = components.schedulers
-        #: As the creators got it, whatever an operator adds to its config later.
-        self.config = config
         self.seed = seed
         self.position = Position()
         self.step = Step()
         self.diverged = False
         #: The names of all metrics reported so far, which a diverged trial goes on reporting.
         self.metric_keys: dict[str, None] = {}
+        self._config = config
 
-    def start_schedule(self, frequency: str | None) -> None:
-        """Takes the optimizers' options as they are now for those that the config builds."""
-        self.schedule = Schedule(self.strategy.optimizers, self.schedulers, frequency)
+    def finish_building(self, frequency: str | None, criterion: Any = None) -> None:
+        """Collective. Takes everything as it is now for what the config builds."""
+        strategy = self.strategy
+        strategy.follow_optimizers()
+        strategy.buffers.watch(None if is_stock(criterion) else criterion)
+        self.modes = Modes(strategy.models)
+        self.schedule = Schedule(strategy.optimizers, self.schedulers, frequency)
+        strategy.before_update, strategy.after_update = (
+            self.schedule.note_use,
+            self.schedule.tick_update,
+        )
 
-    def state_dict(self, wanted: bool, operator: Any = None) -> dict[str, Any] | None:
+        roots: dict[str, tuple[Any, Any]] = {}
+        if hasattr(criterion, "__dict__") and not is_stock(criterion):
+            roots["criterion"] = criterion, ()
+        for index, optimizer in enumerate(strategy.optimizers):
+            if not is_stock(optimizer):
+                roots[f"optimizer {index}"] = (
+                    optimizer,
+                    () if has_own_layout(optimizer) else ["state"],
+                )
+        for index, saved in self.schedule.incomplete_states().items():
+            roots[f"scheduler {index}"] = self.schedulers[index], saved
+        others = [
+            *torch.nn.ModuleList(strategy.models).modules(),
+            *strategy.optimizers,
+            *self.schedulers,
+        ]
+        self._attributes = {
+            name: LearnedAttributes(root, others, self._names(), skip)
+            for name, (root, skip) in roots.items()
+        }
+
+    @property
+    def can_load_in_place(self) -> bool:
+        """False if it holds objects of the user's that only building them again can reset."""
+        has_learned = any(each.changed(self._names()) for each in self._attributes.values())
+        is_plain = (
+            all(map(is_stock, self.strategy.optimizers)) and not self.schedule.incomplete_states()
+        )
+        return is_plain and not has_learned and not self.strategy.buffers.changed()
+
+    def state_dict(self, wanted: bool, operator: Any) -> dict[str, Any] | None:
         """Collective. A whole checkpoint, on the rank where it is `wanted`."""
-        optimizers = self.strategy.optimizer_states()
-        models = self.strategy.model_states(wanted)
+        strategy = self.strategy
+        optimizers, models = strategy.optimizer_states(), strategy.model_states(wanted)
         if not wanted:
             return None
-        return common_fields(models, self.seed, self.config, self.diverged, self.metric_keys) | {
+        names = self._names()
+        learned = {name: each.changed(names) for name, each in self._attributes.items()} | {
+            "parameters": {names[p]: p.detach().cpu() for p in strategy.loose_parameters()},
+            "gradients": {names[p]: p.grad.cpu() for p in strategy.with_pending_gradients(names)},  # type: ignore[union-attr]
+            "modes": self.modes.changed(),
+        }
+        return common_fields(models, self.seed, self._config, self.diverged, self.metric_keys) | {
             "optimizers": encode(optimizers, "An optimizer's state_dict()"),
             "optimizer_classes": self._classes(),
-            "optimizer_parameters": self._names(),
+            "optimizer_parameters": self._group_names(),
             "schedulers": self.schedule.scheduler_states(),
             "schedule": self.schedule.state_dict(),
-            "scaler": self.strategy.precision.scaler.state_dict(),
+            "scaler": strategy.precision.scaler.state_dict(),
             "position": self.position.state_dict(),
-            "operator": encode(operator, "The operator's state_dict()"),
+            "operator": encode(operator, "The operator's state_dict()", exact=True),
+            "changed_buffers": strategy.buffers.changed(),
+            "learned": {name: part for name, part in learned.items() if part},
         }
 
     def load_state_dict(
-        self, state: Mapping[str, Any], data_per_rank: bool = False, after_weights: Any = None
+        self,
+        state: Mapping[str, Any],
+        data_per_rank: bool = False,
+        after_weights: Callable[[], None] | None = None,
     ) -> None:
-        """Changes nothing if it raises, unless there is an `after_weights` to call."""
-        self.strategy.check_model_states(state["models"])
+        """Collective. If it raises, a state that `can_load_in_place` is as it was.
+
+        That does not hold with `after_weights`, which runs before the optimizers are loaded, so
+        that an operator can add groups to them.
+        """
+        strategy, learned = self.strategy, state.get("learned", {})
+        changed = state.get("changed_buffers", ())
+        strategy.check_model_states(state["models"], changed)
         if state["optimizer_classes"] != self._classes():
             raise CheckpointError(
                 f"it was trained by {', '.join(state['optimizer_classes'])}, but this run uses "
@@ -94,58 +143,87 @@ class TrainState:
             )
         if after_weights is None:
             self._load_schedule(state)
-            self.strategy.load_model_states(state["models"])
-        else:
-            # The operator comes before the optimizers, so that it can add groups to them.
-            self.strategy.load_model_states(state["models"])
+        strategy.load_model_states(state["models"], changed)
+        self.modes.load(learned.get("modes", {}))
+        if after_weights is not None:
             after_weights()
             self._load_schedule(state)
-        saved = state["optimizers"], state["optimizer_parameters"]
-        pairs = zip(self.strategy.optimizers, self._names(), *saved, strict=True)
-        self.strategy.load_optimizer_states([_with_saved_state(*each) for each in pairs])
+        strategy.follow_optimizers()
+        with optimizer_state.keeping_options(strategy.optimizers):
+            fitted = [optimizer_state.fitted(*each) for each in self._with_saved_optimizers(state)]
+            strategy.load_optimizer_states(fitted)
+        self._load_learned(learned, self._config == (state["config"], state["config_omitted"]))
         if state["scaler"]:
-            self.strategy.precision.scaler.load_state_dict(state["scaler"])
-        comm = self.strategy.comm
-        cursors = comm.size if data_per_rank else 1
-        self.position = Position.from_state_dict(state["position"], comm.rank, cursors)
+            strategy.precision.scaler.load_state_dict(state["scaler"])
+        cursors = strategy.comm.size if data_per_rank else 1
+        self.position = Position.from_state_dict(state["position"], strategy.comm.rank, cursors)
         self.seed, self.diverged = state["seed"], state["diverged"]
         self.metric_keys = dict.fromkeys(state["metric_keys"])
+
+    def _load_learned(self, learned: Mapping[str, Any], same_config: bool) -> None:
+        names = self._names()
+        for name, attributes in self._attributes.items():
+            # Under another config, a scheduler is where the replay of its steps has left it.
+            if not name.startswith("scheduler") or (same_config and self.schedule.is_as_saved):
+                attributes.load(learned.get(name, {}), names)
+        gradients = learned.get("gradients", {})
+        for parameter, name in names.items():
+            if name in learned.get("parameters", {}):
+                parameter.detach().copy_(learned["parameters"][name])
+            pending = gradients.get(name) if parameter.requires_grad else None
+            parameter.grad = None if pending is None else pending.to(parameter.device, copy=True)
+        self.strategy.keeps_gradients = bool(gradients)
 
     def _classes(self) -> list[str]:
         return [type(optimizer).__name__ for optimizer in self.strategy.optimizers]
 
-    def _names(self) -> _Names:
-        names = {
+    def _names(self) -> dict[torch.Tensor, str]:
+        names: dict[torch.Tensor, str] = {
             parameter: f"{index}:{bare_name(name)}"
             for index, model in enumerate(self.strategy.models)
             for name, parameter in model.named_parameters()
         }
+        return names | {p: f"loose:{n}" for n, p in enumerate(self.strategy.loose_parameters())}
+
+    def _group_names(self) -> list[GroupNames]:
+        names = self._names()
         optimizers = (optimizer.param_groups for optimizer in self.strategy.optimizers)
         return [[[names[p] for p in group["params"]] for group in each] for each in optimizers]
 
+    def _with_saved_optimizers(self, state: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+        saved = state["optimizers"], state["optimizer_parameters"]
+        return list(zip(self.strategy.optimizers, self._group_names(), *saved, strict=True))
+
     def _load_schedule(self, state: Mapping[str, Any]) -> None:
-        config, omitted = split_config(self.config)
-        names, saved_names = self._names(), state["optimizer_parameters"]
-        same_config = config == state["config"]
+        names, saved_names = self._group_names(), state["optimizer_parameters"]
+        same_config = self._config[0] == state["config"]
         if same_config and [len(groups) for groups in names] < [len(g) for g in saved_names]:
             raise CheckpointError(
                 "its optimizer has parameter groups that this run lacks. If the operator adds "
                 "groups during training, add them again in its load_state_dict"
             )
-        unchanged = same_config and not omitted and names == saved_names
-        is_whole = None not in state["schedulers"]
-        if unchanged and is_whole and self.schedule.was_built_like(state["schedule"]):
-            groups = by_place(each["param_groups"] for each in state["optimizers"])
-            self.schedule.resume(state["schedule"], groups, state["schedulers"])
-            return
+        for each in self._with_saved_optimizers(state):
+            optimizer_state.check_fit(*each)
+        shapes = {name: parameter.shape for parameter, name in self._names().items()}
+        for name, values in state.get("learned", {}).get("parameters", {}).items():
+            if shapes.get(name, values.shape) != values.shape:
+                raise CheckpointError("a parameter outside the models has another shape in it")
+        saved = decode(state["schedule"])
+        if "options" not in saved:
+            saved["options"] = by_place(
+                decode(each["param_groups"]) for each in state["optimizers"]
+            )
         position = state["position"]
         steps = {"batch": position["global_step"], "epoch": position["epoch"]}
-        with self.schedule.undone_on_error():
-            ancestors = _ancestors(names, saved_names)
-            self.schedule.replay(state["schedule"], state["schedulers"], ancestors, steps)
+        steps["update"] = saved.get("updates", steps["batch"])
+        unchanged = same_config and not self._config[1] and names == saved_names
+        ancestors = _ancestors(names, saved_names)
+        self.schedule.load(saved, state["schedulers"], unchanged, ancestors, steps)
 
 
-def _ancestors(names: _Names, saved_names: _Names) -> dict[tuple[int, int], tuple[int, int]]:
+def _ancestors(
+    names: list[GroupNames], saved_names: list[GroupNames]
+) -> dict[tuple[int, int], tuple[int, int]]:
     """For each parameter group, the saved one that held its first parameter."""
     ancestors = {}
     for index, (groups, saved_groups) in enumerate(zip(names, saved_names, strict=True)):
@@ -154,30 +232,3 @@ def _ancestors(names: _Names, saved_names: _Names) -> dict[tuple[int, int], tupl
             if group and group[0] in homes:
                 ancestors[index, number] = (index, homes[group[0]])
     return ancestors
-
-
-def _with_saved_state(
-    optimizer: Optimizer, names: list[list[str]], saved: Any, saved_names: list[list[str]]
-) -> dict[str, Any]:
-    """A state_dict with the optimizer's own options, and the saved state of each parameter."""
-    # Matched by name, since a config may regroup or freeze parameters.
-    saved_ids = [number for group in saved["param_groups"] for number in group["params"]]
-    id_of = dict(zip((name for group in saved_names for name in group), saved_ids, strict=True))
-    states: dict[Any, Any] = {k: decode(v) for k, v in saved["state"].items() if isinstance(k, str)}
-    groups, count = [], 0
-    for group, group_names in zip(optimizer.param_groups, names, strict=True):
-        ids = list(range(count, count + len(group_names)))
-        count += len(ids)
-        groups.append({**group, "params": ids})
-        for number, name, parameter in zip(ids, group_names, group["params"], strict=True):
-            if saved["state"].get(id_of.get(name)):
-                states[number] = own = decode(saved["state"][id_of[name]])
-                for (kind, option), key in _STATE_FOR_OPTION.items():
-                    if isinstance(optimizer, kind) and group[option] and key not in own:
-                        own[key] = torch.zeros_like(parameter)
-            elif type(optimizer) is torch.optim.Adagrad:
-                # The one optimizer that creates its state as it is built.
-                start = torch.full_like(parameter, group["initial_accumulator_value"])
-                states[number] = {"step": torch.tensor(0.0), "sum": start}
-    extras = {key: decode(v) for key, v in saved.items() if key not in ("state", "param_groups")}
-    return {**extras, "state": states, "param_groups": groups}

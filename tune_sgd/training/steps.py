@@ -3,15 +3,15 @@
 import itertools
 from typing import Any, Self
 
-import torch
-
 from tune_sgd.data.batches import to_device
 from tune_sgd.data.loader import ShardedLoader
 from tune_sgd.data.splitting import Cursor, LocalBatch
 from tune_sgd.errors import SettingsError
 from tune_sgd.seeding import derive_seed, seed_all, step_seed
+from tune_sgd.strategies.replication import Copies
 from tune_sgd.training.loss_weights import LossWeights, Weighing
 from tune_sgd.training.state import Step, TrainState
+from tune_sgd.training.user_steps import UserSteps
 
 
 class Steps:
@@ -28,9 +28,7 @@ class Steps:
         self._on_cpu = self._comm.device.type == "cpu"
         self._weighing: Weighing | None = None
         self._whole_data: Any = None
-
-    def __iter__(self) -> Self:
-        return self
+        self._is_used_up = False
 
     def __len__(self) -> int:
         if self.length is None:
@@ -46,11 +44,11 @@ class Steps:
         batch = local.batch if self._on_cpu else to_device(local.batch, self._comm.device)
         if self._weighing is None:
             self._weighing = self._weights.weighing(batch, self._whole_data)
-        state.step = Step(batch, local.size, local.samples, local.samples, batch_idx)
+        state.step = Step(batch, local.size, local.samples, local.samples, batch_idx, self.batches)
         if local.samples and self._weighing != "samples":
             # Where the copy on the CPU will do, reading the weight waits for no device.
             weight = self._weights.weight_of(batch if self._weighing == "shared" else local.batch)
-            state.step = Step(batch, local.size, local.samples, weight, batch_idx)
+            state.step = state.step._replace(weight=weight)
         return state.step
 
 
@@ -68,12 +66,23 @@ class TrainingSteps(Steps):
         if num_steps is None or self._comm.size > 1:
             self._whole_data = loader.tensors
         self._ended = False
+        #: Set for an operator with its own step or loop.
+        self.user_steps: UserSteps | None = None
         #: The batch of the step in progress, whether it ends the epoch, and buffers to restore.
-        self._open: tuple[LocalBatch, bool, list[torch.Tensor]] | None = None
+        self._open: tuple[LocalBatch, bool, Copies] | None = None
+
+    def __iter__(self) -> Self:
+        if self._is_used_up:
+            raise SettingsError(
+                "train_epoch began a second pass over its iterator, which gives each batch once. "
+                "Make one pass in each call, or read the data yourself for other work."
+            )
+        return self
 
     def __next__(self) -> Any:
         self.finish_step()
         if self._ended:
+            self._is_used_up = True
             raise StopIteration
         state, comm = self._state, self._comm
         with self._strategy.timeline.span("data"), self._strategy.precision.autocast(False):
@@ -92,6 +101,8 @@ class TrainingSteps(Steps):
         (local, ends_epoch, buffers), self._open = self._open, None
         strategy, position = self._strategy, self._state.position
         strategy.end_step()
+        if self.user_steps is not None:
+            self.user_steps.end_step()
         if self._weights.micro_batch_size and not strategy.has_managed:
             raise SettingsError(
                 f"micro_batch_size={self._weights.micro_batch_size} has no effect, because the "
@@ -105,6 +116,8 @@ class TrainingSteps(Steps):
         position.batch += 1
         self.batches += 1
         self.samples += local.samples
+        if self._weights.check is not None:
+            self._weights.check.compare_now_and_then(self._comm, position.global_step)
         self._state.schedule.tick("batch")
         if ends_epoch:
             self._end_epoch()
@@ -151,7 +164,17 @@ class ValidationSteps(Steps):
     ) -> None:
         super().__init__(state, loader, weights)
         self.length = loader.count_shares(num_steps)
-        self._batches = enumerate(itertools.islice(loader.read(0, Cursor()), num_steps))
+        self._num_steps = num_steps
+        self._rewind()
+
+    def __iter__(self) -> Self:
+        if self._is_used_up:
+            self._rewind()
+        return self
+
+    def _rewind(self) -> None:
+        self._batches = enumerate(itertools.islice(self._loader.read(0, Cursor()), self._num_steps))
+        self._is_used_up, self.batches, self.samples = False, 0, 0
 
     def __next__(self) -> Any:
         while True:
@@ -159,12 +182,13 @@ class ValidationSteps(Steps):
                 batch_idx, local = next(self._batches, (0, None))
             self._loader.check_alike(local, self._comm)
             if local is None:
+                self._is_used_up = True
                 raise StopIteration
             if local.samples:
                 break
+        step = self._make_current(local, batch_idx)
         self.batches += 1
         self.samples += local.samples
-        step = self._make_current(local, batch_idx)
         seed = derive_seed("validate", self._state.seed, batch_idx, self._comm.rank)
         seed_all(seed, self._comm.device)
         return step.batch

@@ -22,12 +22,13 @@ class HistoryWriter:
         self._filesystem = filesystem
         self._folder = folder
         self._attempt = uuid.uuid4().hex[:12]
+        encoded = history.encode(config)
         self._start: dict[str, Any] | None = {
             history.EVENT: "start",
-            "format": history.FORMAT_VERSION,
+            "format": history.format_of(encoded),
             "stint": self._attempt,
             "trial_id": trial_id,
-            "config": history.encode(config),
+            "config": encoded,
         }
         #: The row whose weights the replicas hold now.
         self._origin: dict[str, Any] | None = None

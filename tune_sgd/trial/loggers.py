@@ -96,6 +96,9 @@ def _local_file(trial: Any, name: str) -> Path:
         if filesystem.get_file_info(stored).type == pyarrow.fs.FileType.File:
             with filesystem.open_input_stream(stored) as stream:
                 content = stream.read()
+        # An earlier sweep may have used a folder of this name.
+        if b"trial_id" in content and trial.trial_id.encode() not in content:
+            content = b""
         path.write_bytes(content[: content.rfind(b"\n") + 1])
     return path
 

@@ -20,7 +20,13 @@ from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.session import Session
 from tune_sgd.settings.declaration import declarations
 from tune_sgd.settings.groups import PoolSettings, TrialSettings
-from tune_sgd.settings.sources import SettingsSource, misspelt_settings, resolve, resolve_resources
+from tune_sgd.settings.sources import (
+    SettingsSource,
+    flat_names,
+    misspelt_settings,
+    resolve,
+    resolve_resources,
+)
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.trial import patches, resources
 from tune_sgd.trial.history_writer import HistoryWriter
@@ -37,11 +43,13 @@ class PoolTrainable(Trainable):
     _settings_class: ClassVar[type[TrialSettings]]
     #: The settings from `as_trainable`.
     _bound: ClassVar[SettingsSource] = SettingsSource(TrialSettings, {})
+    _bound_keys: ClassVar[set[tuple[Any, ...]]] = set()
     #: For a trainable that is built by hand. Under Tune, replicas are actors in its reservation.
     _launcher_class: ClassVar[type[Launcher]] = RayLauncher
 
     _session: Session[Runner[Any]] | None = None
     _history: HistoryWriter | None = None
+    _working_dir: str | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -52,8 +60,14 @@ class PoolTrainable(Trainable):
     @classmethod
     def _bind(cls, source: SettingsSource) -> type[Self]:
         resolve_resources(source)
+        # Tuner.restore needs this one before it calls any method of the trainable.
+        patches.install("restored_name")
         bound = source.serialize(cls._launcher_class.serialized)
-        attributes = {"_bound": bound, "__module__": cls.__module__}
+        attributes = {
+            "_bound": bound,
+            "_bound_keys": source.grouped_keys(),
+            "__module__": cls.__module__,
+        }
         return type(name_for(cls.__name__, source), (cls,), attributes)
 
     @classmethod
@@ -72,6 +86,18 @@ class PoolTrainable(Trainable):
             pool, trial = resolve_resources(cls._bound, source)
         except SettingsError:
             return resources.placeholder_request()
+        for key in config.keys() & declarations(cls._settings_class).keys() - {
+            *flat_names(cls._settings_class)
+        }:
+            warn(
+                f"{key!r} is taken for a hyperparameter. For the setting of that name, write "
+                f"'tune_sgd': {{{key!r}: ...}}. To silence this, move it under the key 'config'."
+            )
+        if dropped := source.drops(cls._bound_keys):
+            warn(
+                "A dict in the trial's config replaces the one that as_trainable was given as a "
+                f"whole, so the trial has no {', '.join(dropped)}. Repeat them in the search space."
+            )
         return resources.request(pool, trial)
 
     def setup(self, config: dict[str, Any], **parameters: Any) -> None:
@@ -95,9 +121,19 @@ class PoolTrainable(Trainable):
             self._session.begin(spec)
         else:
             self.cleanup()
+            self._working_dir = os.getenv("TUNE_ORIG_WORKING_DIR")
             self._session = Session(Pool(launcher, spec), spec)
+        if self._working_dir and self.trial_resources and not launcher.settings.num_workers:
+            # Tune has just moved this process to the trial's folder. Real replicas stay behind.
+            os.chdir(self._working_dir)
         if (storage := storage_of(self)) is not None:
             self._history = HistoryWriter(storage.filesystem, storage.path, self.trial_id, config)
+
+    def reset(self, *args: Any, **kwargs: Any) -> bool:
+        """Prepares a reused actor for another trial. Tune calls it."""
+        if self._session is not None and not self._session.pool.settings.num_workers:
+            self._working_dir = os.getcwd()  # An initialization_hook may have changed it.
+        return super().reset(*args, **kwargs)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Starts another trial on the same replicas. Tune calls it under `reuse_actors=True`."""

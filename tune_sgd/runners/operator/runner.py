@@ -1,24 +1,29 @@
 """`OperatorRunner`: builds a `TrainingLoop` from the user's creators, and saves and loads it."""
 
+import contextlib
 import gc
 from collections.abc import Mapping
 from typing import Any
 
-from tune_sgd.checkpoint.encoding import decode
+from torch import nn
+
+from tune_sgd.checkpoint.encoding import decode, has_tags, split_config
 from tune_sgd.data.creation import Data, DataCache
 from tune_sgd.data.loader import make_loaders
 from tune_sgd.distributed.communicator import Communicator
-from tune_sgd.errors import CheckpointError, SettingsError
+from tune_sgd.errors import CheckpointError, SettingsError, warn
 from tune_sgd.runners.base import Runner
 from tune_sgd.runners.operator.settings import OperatorSettings
 from tune_sgd.seeding import derive_seed, seed_all
 from tune_sgd.serialization import Serialized
 from tune_sgd.settings.spec import RunSpec
+from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.training.components import build_components
 from tune_sgd.training.loop import TrainingLoop
 from tune_sgd.training.loss_weights import LossWeights
 from tune_sgd.training.operator import OperatorContext, TrainingOperator, overridden_hooks
 from tune_sgd.training.state import FIELDS, TrainState
+from tune_sgd.training.switches import forget_compiled_code
 
 
 class OperatorRunner(Runner[OperatorSettings]):
@@ -51,8 +56,16 @@ class OperatorRunner(Runner[OperatorSettings]):
         loop = self.loop
         # The seed may have shaped more than the weights, and the user's code cannot be undone.
         has_state = "load_state_dict" in overridden_hooks(type(loop.operator))
-        if state["seed"] != loop.state.seed or has_state:
-            loop = self._build(self._spec.load_code(), state["seed"])
+        in_place = (
+            state["seed"] == loop.state.seed and not has_state and loop.state.can_load_in_place
+        )
+        if not all(self.comm.gather(in_place)):
+            forget_compiled_code()
+            code = self._spec.load_code()
+            if self._data is not None and self._data.additions:
+                # The run may have changed them.
+                self._data = self._cache.get(self._spec, code, self.comm)
+            loop = self._build(code, state["seed"])
         _load(loop, state)
         if loop is not self.loop:
             self.detach()
@@ -89,16 +102,20 @@ class OperatorRunner(Runner[OperatorSettings]):
     def call_with_operator(self, function: Serialized) -> bytes:
         return function.dumps(function.load()(self.loop.operator))
 
-    def model_recipe(self) -> tuple[list[dict[str, Any]], int, dict[str, Any]]:
-        """On rank 0, the weights, and the seed and config that the models were built with."""
+    def model_recipe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """On rank 0, a checkpoint's fields for the models, and the config that built them."""
         state, wanted = self.loop.state, self.comm.rank == 0
-        return state.strategy.model_states(wanted), state.seed, dict(state.config if wanted else {})
+        assert self._data is not None
+        fields = {"models": state.strategy.model_states(wanted), "seed": state.seed}
+        fields["changed_buffers"] = state.strategy.buffers.changed()
+        return fields, self._data.add_to(self._spec.load_config(), copied=True) if wanted else {}
 
     def _build(self, code: Mapping[str, Any], seed: int) -> TrainingLoop:
         assert self._data is not None
         settings, comm = self._spec.settings, self.comm
-        config = self._spec.load_config() | dict(self._data.additions)
-        given_config = dict(config)
+        is_kept = settings.data_keys is not None
+        config = self._data.add_to(self._spec.load_config(), copied=is_kept)
+        given_config = split_config(config)
         operator_class = code.get("training_operator_cls", TrainingOperator)
         overridden = overridden_hooks(operator_class)
         user_steps = bool({"train_batch", "train_epoch"} & overridden)
@@ -106,22 +123,26 @@ class OperatorRunner(Runner[OperatorSettings]):
         seed_all(seed, comm.device)
         components = build_components(code, config, comm, settings, self.timeline, user_steps)
         state, criterion = TrainState(components, given_config, seed), components.criterion
+        for model in state.strategy.models if is_kept else ():
+            self._data.unshare(model)
         least = 2 if state.strategy.buffers.has_batch_norm else 1
         options = code.get("dataloader_config", {})
         train, validation = make_loaders(self._data, settings, options, comm, seed, least)
 
         operator: TrainingOperator = operator_class()
         weights = LossWeights(operator, state, overridden, settings.micro_batch_size)
-        operator._tune_sgd = context = OperatorContext(state, weights)
+        operator._tune_sgd = OperatorContext(state, weights)
         operator.config = config
-        operator.criterion = context.fallback_criterion if criterion is None else criterion
+        operator.criterion = weights.fallback_criterion if criterion is None else criterion
         seed_all(derive_seed("setup", seed), comm.device)
         operator.setup(config)
         if user_steps:
             state.strategy.watch_user_steps(operator_class.__name__, bool(weights.micro_batch_size))
 
-        state.start_schedule(settings.scheduler_step_freq)
-        if state.schedule.needs_validation and validation is None:
+        state.finish_building(settings.scheduler_step_freq, operator.criterion)
+        if comm.rank == 0 and not user_steps:
+            _warn_of_untrained_loss(operator)
+        if state.schedule.follows("validation") and validation is None:
             raise SettingsError(
                 "The scheduler steps after each validation, but there is no validation data. "
                 "Return (train, validation) from data_creator, or change scheduler_step_freq."
@@ -129,12 +150,32 @@ class OperatorRunner(Runner[OperatorSettings]):
         return TrainingLoop(operator, train, validation)
 
 
+def _warn_of_untrained_loss(operator: TrainingOperator) -> None:
+    parameters = (
+        operator.criterion.named_parameters() if isinstance(operator.criterion, nn.Module) else ()
+    )
+    known: set[Any] = {p for model in operator.models for p in model.parameters()}
+    known.update(p for optimizer in operator.optimizers for p in parameters_of(optimizer))
+    if names := [name for name, p in parameters if p.requires_grad and p not in known]:
+        warn(
+            f"The loss's parameter {names[0]} is in no optimizer, so it is not trained. Freeze it, "
+            "or have optimizer_creator build the loss and return (criterion, optimizer)."
+        )
+
+
 def _load(loop: TrainingLoop, state: Mapping[str, Any]) -> None:
     name = type(loop.operator).__name__
 
     def load_operator() -> None:
         try:
-            loop.operator.load_state_dict(decode(state["operator"]))
+            # Only the new operator's own state can show a class that the user wrote.
+            needs_types = any(
+                has_tags(state["operator"], kind) for kind in ("subclass", "namedtuple")
+            )
+            like = None
+            with contextlib.suppress(AttributeError):  # Its state may begin with training.
+                like = loop.operator.state_dict() if needs_types else None
+            loop.operator.load_state_dict(decode(state["operator"], like))
         except Exception as error:
             raise CheckpointError(f"{name}.load_state_dict raised {error!r}") from error
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tune_sgd.checkpoint.encoding import split_config
 from tune_sgd.data.batches import count_samples, slice_batch, to_device
 from tune_sgd.data.position import Position
 from tune_sgd.data.splitting import BatchSplitter
-from tune_sgd.errors import SettingsError
+from tune_sgd.errors import CheckpointError, SettingsError
 from tune_sgd.runners.base import Runner
 from tune_sgd.runners.stepwise.settings import StepwiseSettings
 from tune_sgd.seeding import derive_seed, seed_all, step_seed
@@ -37,6 +38,7 @@ class StepwiseRunner(Runner[StepwiseSettings]):
 
     def set_up(self, spec: RunSpec[StepwiseSettings], state: dict[str, Any] | None) -> None:
         code, config, comm = dict(spec.load_code()), spec.load_config(), self.comm
+        self._spec, given_config = spec, split_config(config)
         self._place = divmod(comm.rank, spec.settings.devices_per_worker)
         creator = code["model_creator"]
         code["model_creator"] = lambda _: creator(*self._place)
@@ -46,10 +48,13 @@ class StepwiseRunner(Runner[StepwiseSettings]):
         components = build_components(code, config, comm, spec.settings, self.timeline)
         if len(components.strategy.models) > 1:
             raise SettingsError("model_creator returned several modules. Expected one.")
-        self.state, self.strategy = TrainState(components, config, spec.seed), components.strategy
-        self.state.start_schedule(None)
+        self.state, self.strategy = (
+            TrainState(components, given_config, spec.seed),
+            components.strategy,
+        )
+        self.state.finish_building(None, components.criterion)
         if state is not None:
-            self.load_state_dict(state)
+            self._load(state)
 
     def iterate(self) -> dict[str, Any]:
         return self.step(None, fetch_stats=True) or {}
@@ -58,6 +63,16 @@ class StepwiseRunner(Runner[StepwiseSettings]):
         return self.state.state_dict(wanted, operator={})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if all(self.comm.gather(self.state.can_load_in_place)):
+            return self._load(state)
+        before = self.state
+        try:
+            self.set_up(self._spec, state)
+        except CheckpointError:
+            self.state, self.strategy = before, before.strategy
+            raise
+
+    def _load(self, state: dict[str, Any]) -> None:
         # Of a trainer's checkpoint only the count of steps applies, since there are no epochs.
         position = Position(0, state["position"]["global_step"]).state_dict()
         unused = {"position": position, "diverged": False, "metric_keys": []}
@@ -72,7 +87,8 @@ class StepwiseRunner(Runner[StepwiseSettings]):
         with self.timeline.span("data"):
             args, kwargs, share = self._local_batch(pickled_batch)
         seed_all(step_seed(self.state.seed, position.global_step, comm.rank), comm.device)
-        strategy.models[0].train()
+        if not strategy.models[0].training or not strategy.has_managed:
+            self.state.modes.set(training=True)
         strategy.begin_step(share)
         loss = strategy.managed_step(self._forward_backward, args, kwargs)
         strategy.end_step()

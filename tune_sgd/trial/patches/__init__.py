@@ -10,7 +10,8 @@ import pkgutil
 from tune_sgd.trial.patches.base import install_registered
 
 
-def install() -> None:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+def install(*modules: str) -> None:
+    """Installs the workarounds of these modules, or of all."""
+    for module in modules or [each.name for each in pkgutil.iter_modules(__path__)]:
+        importlib.import_module(f"{__name__}.{module}")
     install_registered()

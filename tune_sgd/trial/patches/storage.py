@@ -1,4 +1,4 @@
-"""Reading where a trial is stored, for which a `Trainable` has no public name."""
+"""Reading what Tune has no public name for: where a trial is stored, and a sweep's mode."""
 
 import logging
 from typing import Any, NamedTuple
@@ -28,6 +28,14 @@ def storage_of(trainable: Trainable) -> Storage | None:
         return Storage(storage.storage_filesystem, storage.trial_fs_path, *names)
     except RAY_CHANGED as error:
         warn_changed("trials keep no history of their own", error)
+        return None
+
+
+def mode_of(result_grid: Any) -> str | None:
+    try:
+        return result_grid._experiment_analysis.default_mode  # type: ignore[no-any-return]
+    except RAY_CHANGED as error:
+        warn_changed("a ResultGrid's mode is guessed from its metric's name", error)
         return None
 
 

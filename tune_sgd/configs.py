@@ -1,0 +1,62 @@
+"""Configs as users write them: nested dicts, or the objects of a config library."""
+
+import argparse
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+Path = tuple[Any, ...]
+
+
+class AttrDict(dict[Any, Any]):
+    """Stands for a config library's group, which creators may read as `group.width`."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def has_attribute_access(group: Mapping[Any, Any]) -> bool:
+    return hasattr(type(group), "__getattr__") or any(
+        k in group for k in getattr(group, "__dict__", ())
+    )
+
+
+def is_library_list(value: Any) -> bool:
+    """Whether it is a sequence of a config library's, such as OmegaConf's `ListConfig`."""
+    return (
+        isinstance(value, Sequence)
+        and type(value).__module__ not in ("builtins", "collections")
+        and not isinstance(value, str | bytes | list | tuple)
+    )
+
+
+def as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    """The fields of a dict, a namespace, a dataclass, or a `ConfigDict` of ml_collections."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, argparse.Namespace | SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(value.items()) if hasattr(type(value), "items") else None
+
+
+def leaves(config: Mapping[Any, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each value that is no group, with the keys that lead to it. An empty group is a value."""
+    # Not config.items(), which a GuardedConfig refuses.
+    for key, value in dict.items(config) if isinstance(config, dict) else config.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def copy_groups(value: Any) -> Any:
+    """A copy of nested dicts and lists that shares their other values."""
+    if type(value) is dict:
+        return {key: copy_groups(item) for key, item in value.items()}
+    return [copy_groups(item) for item in value] if type(value) is list else value

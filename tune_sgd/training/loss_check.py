@@ -1,0 +1,181 @@
+"""Checking that a loss is a mean over what the ranks' gradients are weighted by.
+
+Averaging is exact only if each part's weight is in proportion to what its loss was divided by. The
+autograd graph of the loss shows that, however the user's code is written.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from tune_sgd.distributed.communicator import Communicator
+from tune_sgd.errors import SettingsError, warn
+
+_LINEAR = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Stack")
+_MEAN, _SUM = 1, 2
+_STEPS_A_CHECK = 100
+
+
+class Term(NamedTuple):
+    """One of the reductions that a loss adds up."""
+
+    #: "targets" for a class loss, "mean" for any other mean, "sum" for a loss function's sum, and
+    #: "raw" for a `sum()`, which need not be over the batch.
+    kind: str
+    #: What it was divided by. None for a sum that never was.
+    divisor: Any
+
+
+class LossCheck:
+    """`note` each loss before its backward pass. `compare` is collective."""
+
+    def __init__(self) -> None:
+        #: For each backward pass of a step, the size, weight and terms of each of its parts.
+        self._seen: dict[tuple[int, int], list[tuple[int, float, list[Term]]]] = {}
+        self._warned = False
+
+    def note(self, loss: torch.Tensor, place: tuple[int, int], size: int, weight: float) -> None:
+        try:
+            terms = list(_terms(loss.grad_fn, size, None))
+        except RuntimeError:  # Activation checkpointing keeps what a node saved out of reach.
+            return
+        if weight:
+            self._seen.setdefault(place, []).append((size, weight, terms))
+
+    def forget(self, place: tuple[int, int]) -> None:
+        self._seen.pop(place, None)
+
+    def compare_now_and_then(self, comm: Communicator, steps: int) -> None:
+        """After the first step, so that a plain mistake costs no epoch, and then in batches."""
+        if steps % _STEPS_A_CHECK == 1:
+            self.compare(comm)
+
+    def compare(self, comm: Communicator) -> None:
+        seen, self._seen = self._seen, {}
+        own = {
+            place: [
+                (n, w, [(kind, 0 if d is None else float(d)) for kind, d in terms])
+                for n, w, terms in parts
+            ]
+            for place, parts in seen.items()
+        }
+        ranks = comm.gather(own)
+        for place in sorted({place for rank in ranks for place in rank}):
+            self._judge([part for rank in ranks for part in rank.get(place, ())])
+
+    def _judge(self, parts: list[Any]) -> None:
+        sizes, weights, terms = zip(*parts, strict=True)
+        if len(parts) < 2 or len({tuple(kind for kind, _ in each) for each in terms}) > 1:
+            return
+        columns = [(column[0][0], [d for _, d in column]) for column in zip(*terms, strict=True)]
+        only_sums = all(kind in ("sum", "raw") for kind, _ in columns)
+        wrong = []
+        for kind, divisors in columns:
+            is_over_batch = kind == "sum" or (kind == "raw" and only_sums and len(columns) == 1)
+            if not any(divisors) and (is_over_batch or (kind == "raw" and only_sums)):
+                raise _sum_error()
+            # A class loss divides by 0 in a part whose targets are all ignored.
+            if not (any(divisors) if kind == "targets" else all(divisors)):
+                continue
+            if is_over_batch and len(set(divisors)) == 1 and divisors[0] < min(sizes):
+                raise _sum_error()  # Merely scaled, as by a count of accumulation steps.
+            # A term that is alike on all ranks, such as a penalty on the weights, needs no weight.
+            if not _in_proportion(divisors, weights) and (is_over_batch or len(set(divisors)) > 1):
+                wrong.append((kind, divisors))
+        if wrong:
+            self._report(wrong, columns, weights)
+
+    def _report(self, wrong: list[Any], columns: list[Any], weights: Any) -> None:
+        divisors = wrong[0][1]
+        cause = (
+            f"The parts of a batch count by {_shown(weights)}, but their losses are means over "
+            f"{_shown(divisors)}, as with class weights, padding or a mask. So the gradient "
+            "changes with the worker count."
+        )
+        means = [
+            each
+            for _, each in columns
+            if any(each) and (len(set(each)) > 1 or _in_proportion(each, weights))
+        ]
+        is_one_mean = all(_in_proportion(each, divisors) for each in means)
+        if is_one_mean and any(kind != "mean" for kind, _ in wrong) and len(wrong) >= len(means):
+            raise SettingsError(
+                f"{cause} Override loss_weight(batch) in a TrainingOperator to return what the "
+                "loss of that batch is a mean over."
+            )
+        if not self._warned:
+            self._warned = True
+            warn(f"{cause} Override loss_weight(batch) to say what the main term is a mean over.")
+
+
+def _sum_error() -> SettingsError:
+    return SettingsError(
+        "The loss is a sum over the batch, but the parts of a batch are averaged, so its gradient "
+        "would change with the worker count. Use reduction='mean', or divide by the batch's length."
+    )
+
+
+def _in_proportion(first: Any, second: Any) -> bool:
+    # Loose enough for a total in half precision.
+    return all(
+        math.isclose(a * sum(second), b * sum(first), rel_tol=5e-3)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _shown(values: Any) -> str:
+    return " : ".join(f"{value:g}" for value in values)
+
+
+def _terms(node: Any, size: int, divisor: Any) -> Iterator[Term]:
+    """Follows the graph from the loss through sums and factors, down to each reduction."""
+    name = type(node).__name__.partition("Backward")[0]
+    inputs = [child for child, _ in getattr(node, "next_functions", ()) if child is not None]
+    if name in ("Mul", "Div") and len(inputs) == 1:
+        by_first = node.next_functions[0][0] is None
+        factor = node._saved_self if by_first else node._saved_other
+        if name == "Div" and not by_first and torch.as_tensor(factor).numel() == 1:
+            yield from _terms(inputs[0], size, factor if divisor is None else divisor * factor)
+        elif name == "Mul":
+            yield from _terms(
+                inputs[0], size, _as_divisor(factor, size) if divisor is None else divisor
+            )
+    elif name in _LINEAR or (name in ("Sum", "Mean") and _is_over_scalars(node, inputs[0])):
+        for child in inputs:
+            yield from _terms(child, size, divisor)
+    elif name == "Mean":
+        yield Term("mean", math.prod(node._saved_self_sym_sizes))
+    elif name == "Sum":
+        is_divided = type(inputs[0]).__name__.startswith("Div")
+        if _is_batch(node._saved_self_sym_sizes, size) and not is_divided:
+            yield Term("raw", divisor)
+    elif name.startswith("NllLoss") and node._saved_reduction:
+        is_mean = node._saved_reduction == _MEAN
+        yield (
+            Term("targets", node._saved_total_weight.detach()) if is_mean else Term("sum", divisor)
+        )
+    elif getattr(node, "_saved_reduction", None) in (_MEAN, _SUM):
+        scores = node._saved_self if hasattr(node, "_saved_self") else None
+        if scores is not None and node._saved_reduction == _MEAN:
+            yield Term("mean", scores.numel())
+        elif scores is not None and scores.grad_fn and _is_batch(scores.shape, size):
+            yield Term("sum", divisor)
+
+
+def _as_divisor(factor: Any, size: int) -> int | None:
+    """`n` if the factor is `1 / n`, and `n` could be a count of this batch's values."""
+    if isinstance(factor, torch.Tensor) and not (factor.is_cpu and factor.numel() == 1):
+        return None
+    inverse = 1 / abs(float(factor)) if 0 < abs(float(factor)) < math.inf else 0.5
+    return round(inverse) if abs(inverse - round(inverse)) < 1e-3 and inverse >= size else None
+
+
+def _is_over_scalars(node: Any, source: Any) -> bool:
+    return math.prod(node._saved_self_sym_sizes) == 1 or type(source).__name__.startswith("Stack")
+
+
+def _is_batch(shape: Any, size: int) -> bool:
+    """Whether a tensor has a row for each sample, or is a flattened one that had."""
+    return bool(shape) and (shape[0] == size or (len(shape) == 1 and shape[0] % size == 0))

@@ -1,0 +1,101 @@
+"""Fitting a saved optimizer's state to an optimizer that another config may have built."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from tune_sgd.checkpoint.encoding import decode
+from tune_sgd.errors import CheckpointError
+
+#: For each of an optimizer's groups, the names of the parameters.
+GroupNames = list[list[str]]
+
+# What an optimizer expects in its state once an option is on, but creates only in its first step.
+_STATE_FOR_OPTION = {
+    (torch.optim.Adam, "amsgrad"): "max_exp_avg_sq",
+    (torch.optim.AdamW, "amsgrad"): "max_exp_avg_sq",
+    (torch.optim.RMSprop, "centered"): "grad_avg",
+    (torch.optim.RMSprop, "momentum"): "momentum_buffer",
+}
+
+
+def is_stock(thing: Any) -> bool:
+    """Whether its class is one of torch's own, whose `state_dict` is known to be whole."""
+    return type(thing).__module__.startswith("torch.")
+
+
+def has_own_layout(optimizer: Optimizer) -> bool:
+    return not is_stock(optimizer) and type(optimizer).state_dict is not Optimizer.state_dict
+
+
+def has_usual_layout(saved: Any) -> bool:
+    return isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()
+
+
+def check_fit(optimizer: Optimizer, names: GroupNames, saved: Any, saved_names: GroupNames) -> None:
+    if names != saved_names and not has_usual_layout(saved):
+        raise CheckpointError(
+            f"{type(optimizer).__name__} has a state_dict() of its own layout, so its state fits "
+            "only the parameter groups that it was saved with. Keep those out of the search"
+        )
+
+
+def fitted(optimizer: Optimizer, names: GroupNames, saved: Any, saved_names: GroupNames) -> Any:
+    """A state_dict for `optimizer`, with the saved state of each of its parameters."""
+    if has_own_layout(optimizer) and names == saved_names:
+        return decode(saved, optimizer.state_dict())
+    # Matched by name, since a config may regroup or freeze parameters.
+    saved = decode(saved)
+    saved_ids = [number for group in saved["param_groups"] for number in group["params"]]
+    id_of = dict(zip((name for group in saved_names for name in group), saved_ids, strict=True))
+    states: dict[Any, Any] = {k: v for k, v in saved["state"].items() if isinstance(k, str)}
+    groups, count = [], 0
+    for group, group_names in zip(optimizer.param_groups, names, strict=True):
+        ids = list(range(count, count + len(group_names)))
+        count += len(ids)
+        groups.append({**group, "params": ids})
+        for number, name, parameter in zip(ids, group_names, group["params"], strict=True):
+            if own := saved["state"].get(id_of.get(name)):
+                states[number] = own
+                for (kind, option), key in _STATE_FOR_OPTION.items():
+                    if isinstance(optimizer, kind) and group[option] and key not in own:
+                        own[key] = torch.zeros_like(parameter)
+            elif type(optimizer) is torch.optim.Adagrad:
+                # The one optimizer that creates its state as it is built.
+                start = torch.full_like(parameter, group["initial_accumulator_value"])
+                states[number] = {"step": torch.tensor(0.0), "sum": start}
+    return {**saved, "state": states, "param_groups": groups}
+
+
+@contextmanager
+def keeping_options(optimizers: list[Optimizer]) -> Iterator[None]:
+    """Around `load_state_dict`, which would bring back the saved options.
+
+    It also replaces `param_groups` and `state`, which cuts a wrapper off from its inner optimizer.
+    """
+    family = [
+        each
+        for optimizer in optimizers
+        if not is_stock(optimizer)
+        for each in _inner_first(optimizer)
+    ]
+    before = [(each.param_groups, each.state, [*map(dict, each.param_groups)]) for each in family]
+    yield
+    for optimizer, (groups, state, options) in zip(family, before, strict=True):
+        if optimizer.state is not state:
+            loaded: Mapping[Any, Any] = dict(optimizer.state)
+            state.clear()
+            state.update(loaded)
+            optimizer.state = state
+        for group, own in zip(groups, options, strict=True):
+            group.update(own)
+        if optimizer.param_groups is not groups:
+            optimizer.param_groups = groups
+
+
+def _inner_first(optimizer: Optimizer) -> list[Optimizer]:
+    inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    return [*(each for one in inner for each in _inner_first(one)), optimizer]
