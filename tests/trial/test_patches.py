@@ -333,9 +333,11 @@ def test_a_renamed_sweep_goes_on_in_its_new_folder(small_ray, tmp_path, trainabl
     space = {"lr": tune.grid_search([1, 2, 3])}
     sweeps.fit(Breaking, tmp_path, 2, space, options, max_concurrent_trials=1)
     (snapshot,) = (tmp_path / "sweep").glob("basic-variant-state*")
-    # fail_fast has marked the search as finished, which a kill would not have.
+    # fail_fast has marked the search as finished and the sweep as failed. A kill would not have.
     state = pickle.loads(snapshot.read_bytes()) | {"_finished": False}
     snapshot.write_bytes(cloudpickle.dumps(state))
+    (snapshot,) = (tmp_path / "sweep").glob("experiment_state*")
+    snapshot.write_text(snapshot.read_text().replace('_errored": true', '_errored": false'))
     moved = (tmp_path / "sweep").rename(tmp_path / "été 100% #1")
     (tmp_path / "mended").touch()
     results = tune.Tuner.restore(str(moved), Breaking, resume_errored=True).fit()
