@@ -341,7 +341,7 @@ def test_a_renamed_sweep_goes_on_in_its_new_folder(small_ray, tmp_path, trainabl
     moved = (tmp_path / "sweep").rename(tmp_path / "été 100% #1")
     (tmp_path / "mended").touch()
     results = tune.Tuner.restore(str(moved), Breaking, resume_errored=True).fit()
-    assert len(results) == 3
+    assert ([Path(result.path).parent for result in results] == [moved] * 3) == fixed
     assert (not (tmp_path / "sweep").exists()) == fixed
 
 

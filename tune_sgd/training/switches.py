@@ -105,12 +105,16 @@ def _switches() -> Iterator[_Switch]:
                 functools.partial(getter, device),
                 functools.partial(getattr(torch, f"set_autocast_{name}"), device),
             )
-    yield (
-        torch.get_default_device,
-        lambda device: torch.set_default_device(None if device.type == "cpu" else device),
-    )
+    yield lambda: torch.empty(0).device, _set_default_device
     # It has no getter, but shows in arithmetic.
     yield lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal
+
+
+def _set_default_device(device: torch.device) -> None:
+    torch.set_default_device(None if device.type == "cpu" else device)
+    if device.type == "cpu":
+        # torch 2.7 leaves a None here, at which its own get_default_device raises.
+        vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)
 
 
 def _set_native(setter: Callable[..., Any], value: Any) -> None:
