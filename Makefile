@@ -8,7 +8,8 @@ LOCAL := $(BIN)/python release_tests/local_ray.py
 MOSAIC_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tune_sgd/venv-mosaic
 MOSAIC_STAMP := $(MOSAIC_VENV)/.installed-$(firstword $(shell cat setup.py constraints-mosaic.txt | cksum))
 
-TORCH_TESTS := $(addprefix tests/,checkpoint data distributed runners settings strategies training)
+TORCH_TESTS := $(addprefix tests/,checkpoint contract data distributed function runners settings \
+	strategies training)
 
 .PHONY: demo test test-mosaic bench release soak lint docs clean
 
@@ -35,6 +36,7 @@ release: $(VENV)/.installed
 soak: $(VENV)/.installed
 	$(BIN)/python release_tests/soak_kills.py
 	$(BIN)/python release_tests/soak_pools.py
+	$(BIN)/python release_tests/soak_stops.py
 	$(BIN)/python release_tests/soak_draws.py
 
 lint: $(VENV)/.installed

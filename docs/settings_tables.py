@@ -1,4 +1,4 @@
-"""Rewrites the tables of settings.rst from the settings' declarations. Run it after a change."""
+"""Rewrites the manual's tables of settings from their declarations. Run it after a change."""
 
 import ast
 import dataclasses
@@ -9,10 +9,12 @@ import re
 import textwrap
 from pathlib import Path
 
+from tune_sgd.runners.function.settings import FunctionSettings
 from tune_sgd.runners.operator.settings import OperatorSettings
 from tune_sgd.settings.declaration import declarations
 
-GROUPS = {group.__name__: group for group in OperatorSettings.__mro__}
+GROUPS = {group.__name__: group for group in (*OperatorSettings.__mro__, FunctionSettings)}
+PAGES = [Path(__file__).with_name(name) for name in ("settings.rst", "loop.rst")]
 #: A comment that names the dataclasses, and the table after it.
 TABLE = re.compile(r"^\.\. declared in: (.+)\n\n(?:\.\. list-table::\n(?:\n?   .*\n)+)?", re.M)
 
@@ -59,5 +61,5 @@ def with_fresh_tables(page):
 
 
 if __name__ == "__main__":
-    path = Path(__file__).with_name("settings.rst")
-    path.write_text(with_fresh_tables(path.read_text()))
+    for path in PAGES:
+        path.write_text(with_fresh_tables(path.read_text()))

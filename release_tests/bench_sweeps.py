@@ -22,12 +22,13 @@ from sklearn.datasets import load_digits
 SCRIPTS = Path(__file__).resolve().parent / "sweeps"
 # Not --standalone, which would look up this machine's name.
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-WARM, COLD = "tune_sgd", "tune_sgd without reuse"
+WARM, COLD, LOOP = "tune_sgd", "tune_sgd without reuse", "tune_sgd, own loop"
 V2, V2_POLLED, V1 = "Train v2", "Train v2, short poll", "Train v1"
 OPTUNA, OPTUNA_LOADER = "Optuna", "Optuna, DataLoader"
 COMMANDS = {
     WARM: [SCRIPTS / "by_tune_sgd.py", "--reuse"],
     COLD: [SCRIPTS / "by_tune_sgd.py"],
+    LOOP: [SCRIPTS / "by_tune_sgd.py", "--reuse", "--own-loop"],
     V2: [SCRIPTS / "by_ray_train.py"],
     V2_POLLED: [SCRIPTS / "by_ray_train.py", "--short-poll"],
     V1: [SCRIPTS / "by_ray_train.py", "--v1"],
@@ -68,18 +69,18 @@ def sweep(name, folder, trials, epochs):
     return Outcome(seconds, statistics.mean(accuracies))
 
 
-def contest(title, folder, peers, trials, epochs):
+def contest(title, folder, peers, trials, epochs, own=WARM):
     """Each peer's time as a multiple of tune_sgd's."""
-    ours, theirs = [sweep(WARM, folder, trials, epochs)], {}
+    ours, theirs = [sweep(own, folder, trials, epochs)], {}
     ratios = {}
     for peer in peers:
         theirs[peer] = sweep(peer, folder, trials, epochs)
-        ours.append(sweep(WARM, folder, trials, epochs))
+        ours.append(sweep(own, folder, trials, epochs))
         ratios[peer] = theirs[peer].seconds / statistics.mean(each.seconds for each in ours[-2:])
     usual = Outcome(*map(statistics.median, zip(*ours, strict=True)))
     common.print_table(
         [title, "seconds", "accuracy", "times tune_sgd's"],
-        [[WARM, *usual, 1], *([peer, *theirs[peer], ratios[peer]] for peer in peers)],
+        [[own, *usual, 1], *([peer, *theirs[peer], ratios[peer]] for peer in peers)],
     )
     gap = max(abs(each.accuracy - usual.accuracy) for each in theirs.values())
     common.target(f"{title}, the largest difference in accuracy", gap, most=0.01)
@@ -89,12 +90,12 @@ def contest(title, folder, peers, trials, epochs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=16)
-    parser.add_argument("--only", choices=["digits", "fashion"])
+    parser.add_argument("--only", choices=["digits", "loop", "fashion"])
     parser.add_argument("--data", help="a folder with Fashion-MNIST")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        if args.only != "fashion":
+        if args.only in (None, "digits"):
             write_data(folder, *digits(), held_out=360)
             peers = [V2, COLD, V2_POLLED, V1, OPTUNA]
             times = contest("digits, 5 epochs", folder, peers, args.trials, epochs=5)
@@ -102,7 +103,11 @@ def main():
                 common.target(f"digits, {v2} / {WARM}", times[v2], least=15)
                 common.target(f"digits, {v2} / {COLD}", times[v2] / times[COLD], least=2)
             common.target(f"digits, {V1} / {WARM}", times[V1], least=10)
-        if args.only != "digits":
+        if args.only in (None, "loop"):
+            write_data(folder, *digits(), held_out=360)
+            times = contest("digits, own loop", folder, [V2_POLLED], args.trials, 5, own=LOOP)
+            common.target(f"digits, {V2_POLLED} / {LOOP}", times[V2_POLLED], least=10)
+        if args.only in (None, "fashion"):
             data = fashion_mnist.load(fashion_mnist.locate(args.data), "train")
             write_data(folder, *data.tensors, held_out=5000)
             # Ray Train would run the loop of Optuna, and start processes for each trial besides.

@@ -29,6 +29,7 @@ else:
 
 #: CPUs and GPUs are logical, so two cores can stand for many.
 BIG_RAY = {"num_cpus": 9, "num_gpus": 4, "_system_config": {"prestart_worker_first_driver": False}}
+_ACTORS = ("ray::ReplicaActor", "ray::PyTorch", "ray::Mosaic", "ray::LoopTrainable")
 _running = {}
 
 
@@ -122,7 +123,7 @@ def leftovers():
         try:
             title = " ".join(process.cmdline())
             is_rank = "forkserver" in title and process.ppid() != os.getpid()
-            if is_rank or title.startswith(("ray::ReplicaActor", "ray::PyTorch", "ray::Mosaic")):
+            if is_rank or title.startswith(_ACTORS):
                 found.append(f"process {process.pid}: {title[:40]}")
         except psutil.Error:
             continue
@@ -160,6 +161,14 @@ def _nothing_is_left():
     wait_until(lambda: set(leftovers()) <= before)
     assert set(leftovers()) <= before
     assert segments() <= segments_before
+
+
+@pytest.fixture
+def trials():
+    from tests.trials import Trials
+
+    yield (made := Trials())
+    made.close()
 
 
 @pytest.fixture

@@ -10,13 +10,14 @@ from torch.utils.data import DataLoader
 
 from tests import toys
 from tests.conftest import ROOT
+from tests.function import scripts
 from tests.trial import released_sweep
 from tune_sgd import load_experiment, load_model
 
 DOCUMENTED = """
     CheckpointError DistributedSGD PopulationBasedTraining PyTorchTrainable PyTorchTrainer
     ReplicaError SettingsError TrainingOperator TuneSGDError load_experiment load_model loggers
-    analysis.experiment.Experiment
+    analysis.experiment.Experiment TrialContext as_trainable
 """
 #: Tune's files name these by the modules that they were defined in.
 PICKLED = """
@@ -24,6 +25,7 @@ PICKLED = """
     trial.loggers.JsonLogger trial.loggers.CsvLogger trial.loggers.TensorBoardLogger
     trial.pytorch.PyTorchTrainable trainer.PyTorchTrainer checkpoint.load_model
     errors.ReplicaSettingsError errors.ReplicaLostError errors.ReplicaStuckError
+    trial.function.LoopTrainable runners.function.settings.FunctionSettings
 """
 
 
@@ -34,6 +36,13 @@ def test_a_released_name_still_imports(path):
 
 def test_a_bound_trainable_keeps_the_name_that_a_restore_asks_for():
     assert released_sweep.trainable().__name__ == "PyTorchTrainable_234a6c"
+
+
+def test_a_functions_stored_checkpoint_resumes_inside_its_epoch(trials):
+    train = scripts.reporting_inside_epochs
+    rows = trials.of(train, saved=ROOT / "tests" / "data" / "function_format_1.pt").rows()
+    assert [row["global_step"] for row in rows] == [10, 12, 14, 16, 18]
+    toys.assert_close(trials.weights(), scripts.untouched(train).modules[0])
 
 
 def test_an_interrupted_pbt_sweep_of_the_first_release_is_finished(small_ray, tmp_path):

@@ -1,3 +1,4 @@
+import inspect
 import re
 import runpy
 import subprocess
@@ -5,6 +6,7 @@ import sys
 import textwrap
 
 import pytest
+from ray import cloudpickle
 
 from tests.conftest import ROOT
 
@@ -53,11 +55,36 @@ def test_the_text_classifier_learns(no_actors, tmp_path):
     assert result["lr"] == pytest.approx(0.01 / 90)
 
 
-def test_pbt_on_fashion_mnist(small_ray, tmp_path, monkeypatch):
+@pytest.fixture
+def fashion_folder(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    script = example("fashion_pbt.py")
-    if not script["fashion_mnist"].DEBIAN_FOLDER.is_dir():
+    if not (folder := example("fashion_mnist.py")["DEBIAN_FOLDER"]).is_dir():
         pytest.skip("needs Debian's dataset-fashion-mnist")
+    return folder
+
+
+def test_the_docs_show_the_loop_as_a_small_change_to_a_script_that_runs(fashion_folder, capsys):
+    block = (ROOT / "docs" / "loop.rst").read_text().split(":: diff\n\n")[1].split("\n\n")[0]
+    lines, script = textwrap.dedent(block).splitlines(), example("own_loop.py")
+    before, after = ("".join(f"{x[1:]}\n" for x in lines if x[0] != sign) for sign in "+-")
+    assert after == inspect.getsource(script["train"])
+    assert sum(line[0] == "+" for line in lines) <= 8
+    exec(before, script)
+    config = {"folder": fashion_folder, "samples": 1000, "epochs": 1, "batch_size": 20}
+    script["train"](config | {"lr": 0.01, "dropout": 0})
+    assert float(capsys.readouterr().out) > 0.5
+
+
+def test_the_own_loop_under_pbt(small_ray, tmp_path, fashion_folder):
+    options = ["--population=2", "--epochs=3", "--samples=4000", f"--storage={tmp_path}"]
+    script = example("own_loop.py")
+    # This Ray was not started from the examples' folder, so its workers cannot import from there.
+    cloudpickle.register_pickle_by_value(script["fashion_mnist"])
+    assert script["main"](options) > 0.6
+
+
+def test_pbt_on_fashion_mnist(small_ray, tmp_path, fashion_folder):
+    script = example("fashion_pbt.py")
     assert script["main"](["--population=4", "--iterations=5", f"--storage={tmp_path}"]) > 0.8
     assert list(tmp_path.glob("*/pbt_global.txt"))
     with pytest.raises(SystemExit, match="lacks train-images"):

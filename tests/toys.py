@@ -106,7 +106,11 @@ def plain_training(
 
 def flat(models):
     models = models if isinstance(models, list | tuple) else [models]
-    values = [value for model in models for value in model.state_dict().values()]
+    return flat_states(model.state_dict() for model in models)
+
+
+def flat_states(states):
+    values = [value for state in states for value in state.values()]
     values = [torch.view_as_real(value) if value.is_complex() else value for value in values]
     return torch.cat([value.detach().cpu().double().flatten() for value in values])
 

@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from tune_sgd.analysis.experiment import load_experiment
     from tune_sgd.checkpoint import load_model
     from tune_sgd.distributed_sgd import DistributedSGD
+    from tune_sgd.runners.function.context import TrialContext
     from tune_sgd.trainer import PyTorchTrainer
     from tune_sgd.training.operator import TrainingOperator
+    from tune_sgd.trial.function import as_trainable
     from tune_sgd.trial.loggers import loggers
     from tune_sgd.trial.pbt import PopulationBasedTraining
     from tune_sgd.trial.pytorch import PyTorchTrainable
@@ -20,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = ["CheckpointError", "ReplicaError", "SettingsError", "TuneSGDError"]
 __all__ += ["DistributedSGD", "PyTorchTrainable", "PyTorchTrainer", "TrainingOperator"]
 __all__ += ["PopulationBasedTraining", "load_experiment", "load_model", "loggers"]
+__all__ += ["TrialContext", "as_trainable"]
 
 # Imported on first use: torch and ray.tune take seconds, and most processes need only one of them.
 _HOMES = {
@@ -28,6 +31,8 @@ _HOMES = {
     "PyTorchTrainable": "trial.pytorch",
     "PyTorchTrainer": "trainer",
     "TrainingOperator": "training.operator",
+    "TrialContext": "runners.function.context",
+    "as_trainable": "trial.function",
     "load_experiment": "analysis.experiment",
     "load_model": "checkpoint",
     "loggers": "trial.loggers",

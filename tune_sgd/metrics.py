@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,13 @@ _ELEMENTWISE: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np
 _PREFIXES = ("train_", "val_")
 #: The last two are for frameworks that group their keys by slashes.
 _SCORE_PREFIXES = (*_PREFIXES, "loss/", "metrics/")
+_LOWER = {"loss", "error", "perplexity", "ppl", "mse", "mae", "rmse", "wer", "nll"}
+_HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "iou", "bleu", "reward"}
+#: Words that can turn a metric's direction round, as in "accuracy_drop".
+_UNSURE = {
+    *("neg", "negative", "drop", "gap", "diff", "delta"),
+    *("gain", "reduction", "std", "minus", "inv"),
+}
 
 
 def plain(value: Any) -> Any:
@@ -194,7 +202,23 @@ def loss_diverged(loss: Any) -> bool:
 def is_score(key: str) -> bool:
     """Whether a diverged trial's result holds a sentinel value under this key."""
     counts = ("train_samples", "train_batches", "val_samples")
-    return key.startswith(_SCORE_PREFIXES) and key not in counts
+    return key not in counts and (key.startswith(_SCORE_PREFIXES) or mode_by_name(key) is not None)
+
+
+@functools.lru_cache(1024)
+def mode_by_name(key: str) -> str | None:
+    """Whether a metric's best is its "min" or its "max", if the name makes that plain."""
+    words = {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", key)}
+    if bool(words & _LOWER) == bool(words & _HIGHER) or words & _UNSURE:
+        return None
+    return "min" if words & _LOWER else "max"
+
+
+def worst_by_name(key: str) -> float:
+    """The sentinel value of a metric that the user named."""
+    if mode_by_name(key) == "max":
+        return -WORST_LOSS if "reward" in key.lower() else 0.0
+    return WORST_LOSS if mode_by_name(key) else math.nan
 
 
 def sentinel_values(keys: Iterable[str], worst: Mapping[str, float]) -> dict[str, float]:

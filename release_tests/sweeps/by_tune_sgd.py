@@ -1,14 +1,33 @@
 """The sweep on tune_sgd, at its default strategy and back end."""
 
 import ray
+import torch
 import work
 from ray import tune
 from torch import nn
+from torch.utils.data import DataLoader
 
-from tune_sgd import PyTorchTrainer
+from tune_sgd import PyTorchTrainer, as_trainable
 
-args = work.arguments("--reuse")
-folder = args.folder
+args = work.arguments("--reuse", "--own-loop")
+folder, epochs = args.folder, args.epochs
+
+
+def own_loop(config, trial):
+    train, validation = trial.cached(work.load, folder)
+    model, loader = work.make_model(folder), DataLoader(train, work.BATCH, shuffle=True)
+    model, optimizer, loader = trial.prepare(model, work.make_optimizer(model, config), loader)
+    validation = trial.prepare_eval(DataLoader(validation, work.BATCH))
+    for _ in trial.epochs(epochs):
+        for inputs, targets in loader:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+        with torch.no_grad():
+            correct = sum((model(inputs).argmax(1) == t).sum() for inputs, t in validation)
+        trial.report(val_accuracy=correct / len(validation.dataset))
+
+
 ray.init(address="local", num_cpus=1 + work.WORKERS, include_dashboard=False)
 trainable = PyTorchTrainer.as_trainable(
     model_creator=lambda config: work.make_model(folder),
@@ -19,7 +38,7 @@ trainable = PyTorchTrainer.as_trainable(
     num_workers=work.WORKERS,
 )
 analysis = tune.run(
-    trainable,
+    as_trainable(own_loop, num_workers=work.WORKERS) if args.own_loop else trainable,
     config={"lr": tune.grid_search(work.rates(args.trials))},
     stop={"training_iteration": args.epochs},
     reuse_actors=args.reuse,

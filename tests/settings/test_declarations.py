@@ -31,7 +31,7 @@ def test_the_flat_names_are_those_of_the_first_release():
 
 def test_the_manual_lists_the_settings_as_they_are_declared():
     tables = runpy.run_path(str(ROOT / "docs" / "settings_tables.py"))
-    page = (ROOT / "docs" / "settings.rst").read_text()
+    page = "\n".join(path.read_text() for path in tables["PAGES"])
     assert page == tables["with_fresh_tables"](page), "run docs/settings_tables.py"
     assert [name for name in declarations(OperatorSettings) if f"* - ``{name}``" not in page] == []
 

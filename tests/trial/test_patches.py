@@ -27,6 +27,7 @@ from tune_sgd import PopulationBasedTraining
 from tune_sgd.analysis.folder import Folder
 from tune_sgd.trial import patches
 from tune_sgd.trial.patches import base
+from tune_sgd.trial.patches.storage import storage_of
 
 
 class Counter(tune.Trainable):
@@ -341,8 +342,20 @@ def test_a_renamed_sweep_goes_on_in_its_new_folder(small_ray, tmp_path, trainabl
     moved = (tmp_path / "sweep").rename(tmp_path / "été 100% #1")
     (tmp_path / "mended").touch()
     results = tune.Tuner.restore(str(moved), Breaking, resume_errored=True).fit()
-    assert ([Path(result.path).parent for result in results] == [moved] * 3) == fixed
-    assert (not (tmp_path / "sweep").exists()) == fixed
+    # Left to Tune, the second trial is sent to the old folder, and fails there.
+    places = [(Path(result.path).parent, result.error) for result in results]
+    assert (places == [(moved, None)] * 3 and not (tmp_path / "sweep").exists()) == fixed
+
+
+@BOTH
+def test_new_and_reused_actors_learn_the_sweeps_metrics(small_ray, tmp_path, trainable, fixed):
+    class Asking(trainable):
+        def step(self):
+            return {"score": 1, "other": 1, "told": storage_of(self).sweep_metrics}
+
+    options = {"scheduler": tune.schedulers.ASHAScheduler(metric="other", mode="max")}
+    analysis = sweeps.run(Asking, tmp_path, 1, num_samples=2, max_concurrent_trials=1, **options)
+    assert [each.last_result["told"] for each in analysis.trials] == [("other",) * fixed] * 2
 
 
 class Changed:

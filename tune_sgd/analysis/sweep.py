@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +11,8 @@ from tune_sgd import history
 from tune_sgd.analysis.folder import Folder
 from tune_sgd.analysis.records import Attempt, Checkpoint, config_frame, origin_of, read_records
 from tune_sgd.errors import SettingsError, TuneSGDError
+from tune_sgd.metrics import mode_by_name
 
-_LOWER = {"loss", "error", "perplexity", "mse", "mae", "rmse", "wer", "nll"}
-_HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "iou", "bleu", "reward"}
 #: Words that can turn a metric's direction round, as in "accuracy_drop".
 _UNSURE = {
     "neg",
@@ -87,13 +85,9 @@ class Sweep:
         if metric not in known:
             shown = [name for name in known if name not in _BOOKKEEPING]
             raise SettingsError(f"Unknown metric {metric!r}. These are known: {listed(shown, 60)}.")
-        words = set(re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", metric))
-        words = {word.lower() for word in words}
         if metric == self.folder.metric:
             mode = mode or self.folder.mode
-        is_plain = bool(words & _LOWER) != bool(words & _HIGHER) and not words & _UNSURE
-        if mode is None and is_plain:
-            mode = "min" if words & _LOWER else "max"
+        mode = mode_by_name(metric) if mode is None else mode
         if mode not in ("min", "max"):
             raise SettingsError(
                 f"mode={mode!r} cannot be used for {metric!r}. Give 'min' or 'max'."

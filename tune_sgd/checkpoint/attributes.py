@@ -47,12 +47,10 @@ class LearnedAttributes:
         self._root = root
         self._others = [each for each in others if each is not root]
         self._skip = skip
-        self._built = {path: _digest(value) for path, value in self._leaves(names)}
+        self._built = {path: digest(value) for path, value in self._leaves(names)}
 
     def changed(self, names: Names) -> dict[Path, Any]:
-        return {
-            p: value for p, value in self._leaves(names) if _digest(value) != self._built.get(p)
-        }
+        return {p: value for p, value in self._leaves(names) if digest(value) != self._built.get(p)}
 
     def load(self, saved: Mapping[Path, Any], names: Names) -> None:
         parameters = {name: parameter for parameter, name in names.items()}
@@ -163,10 +161,11 @@ def _merged(old: Any, new: Any) -> Any:
     return old
 
 
-def _digest(value: Any) -> Any:
+def digest(value: Any) -> Any:
+    """Small plain values that are equal if two encoded values are."""
     if isinstance(value, torch.Tensor):
         values = value.to_dense().flatten().contiguous()
         return value.shape, zlib.crc32(values.view(torch.uint8).numpy().data) if len(values) else 0
     if isinstance(value, dict):
-        return [(repr(key), _digest(item)) for key, item in value.items()]
-    return [_digest(item) for item in value] if isinstance(value, list | tuple) else repr(value)
+        return [(repr(key), digest(item)) for key, item in value.items()]
+    return [digest(item) for item in value] if isinstance(value, list | tuple) else repr(value)

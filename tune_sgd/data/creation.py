@@ -29,24 +29,18 @@ class Data:
 
     def add_to(self, config: dict[str, Any], copied: bool) -> dict[str, Any]:
         """`config` with the additions. If they are `copied`, they share only the datasets."""
-        shared = {id(part): part for part in _datasets([self.train, self.validation])}
+        shared = {id(part): part for part in datasets_in([self.train, self.validation])}
         for (*groups, key), value in self.additions.items():
             group = config
             for name in groups:
                 if not isinstance(group.get(name), Mapping):
                     group[name] = {}
                 group = group[name]
-            group[key] = _copy(value, shared) if copied else copy_groups(value)
+            group[key] = copy_except(value, shared) if copied else copy_groups(value)
         return config
 
     def unshare(self, model: Any) -> None:
-        """Gives a model its own copy of each weight that it took from a dataset's tensors."""
-        held = [v for part in _datasets([self.train, self.validation]) for v in vars(part).values()]
-        held += [item for value in held if isinstance(value, tuple) for item in value]
-        spans = [_span(value) for value in held if isinstance(value, torch.Tensor | np.ndarray)]
-        for tensor in (*model.parameters(), *model.buffers()):
-            if any(start <= _span(tensor)[0] < stop for start, stop in spans):
-                tensor.data = tensor.data.clone()
+        unshare(model, [self.train, self.validation])
 
 
 class DataCache:
@@ -113,7 +107,22 @@ def _differs(value: Any, original: Any, content: Any) -> bool:
     )
 
 
-def _datasets(parts: list[Any]) -> Iterator[Any]:
+def unshare(model: Any, parts: list[Any]) -> None:
+    """Gives a model its own copy of each weight that it took from a dataset's tensors."""
+    spans = [_span(values) for values in arrays_in(parts)]
+    for tensor in (*model.parameters(), *model.buffers()):
+        if any(start <= _span(tensor)[0] < stop for start, stop in spans):
+            tensor.data = tensor.data.clone()
+
+
+def arrays_in(parts: list[Any]) -> list[Any]:
+    """The tensors and arrays that these datasets hold."""
+    held = [value for part in datasets_in(parts) for value in vars(part).values()]
+    held += [item for value in held if isinstance(value, tuple) for item in value]
+    return [value for value in held if isinstance(value, torch.Tensor | np.ndarray)]
+
+
+def datasets_in(parts: list[Any]) -> Iterator[Any]:
     """The loaders, samplers and datasets, with those that they wrap."""
     for part in parts:
         if isinstance(part, Dataset | DataLoader | Sampler) or (
@@ -121,10 +130,11 @@ def _datasets(parts: list[Any]) -> Iterator[Any]:
         ):
             yield part
             inner = [getattr(part, name, None) for name in ("dataset", "sampler")]
-            yield from _datasets([*inner, *getattr(part, "datasets", ())])
+            yield from datasets_in([*inner, *getattr(part, "datasets", ())])
 
 
-def _copy(value: Any, shared: dict[int, Any]) -> Any:
+def copy_except(value: Any, shared: dict[int, Any]) -> Any:
+    """A deep copy that shares the objects in `shared`, which holds them by id."""
     if isinstance(value, np.memmap):
         return value
     try:

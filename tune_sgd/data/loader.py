@@ -66,10 +66,15 @@ class ShardedLoader:
 
     def count_shares(self, most: int | None) -> int | None:
         """How many of an epoch's first `most` batches have samples for this rank."""
+        shares = self.shares(most)
+        return None if shares is None else sum(bool(local.samples) for local in shares)
+
+    def shares(self, most: int | None = None) -> list[LocalBatch] | None:
+        """This rank's parts of an epoch's first batches, without their data. None for a stream."""
         if self._indexed is None:
             return None
         requests = itertools.islice(self._indexed.plan(self._seed, 0, Cursor()), most)
-        return sum(bool(request.local.samples) for request in requests)
+        return [request.local for request in requests]
 
     def check_alike(self, local: LocalBatch | None, comm: Communicator) -> None:
         """Collective for a stream: raises unless every rank cut `local` from the same batch."""
@@ -98,7 +103,7 @@ class ShardedLoader:
         elif self._is_stream:
             fix = "An IterableDataset must start again on every call of __iter__."
         else:
-            fix = "data_creator must return at least one sample."
+            fix = "It must have at least one sample."
         return SettingsError(f"The {self.source.role} data gave no batch. {fix}")
 
     def _compare_ranks(self, comm: Communicator) -> list[int]:
@@ -110,8 +115,8 @@ class ShardedLoader:
         ranks = comm.gather((source.batch_size, length, order))
         if not self.per_rank and len(set(ranks)) > 1:
             raise SettingsError(
-                f"data_creator gave the ranks different {source.role} data (lengths "
-                f"{[length for _, length, _ in ranks]}, or other sampling). Return the whole data "
+                f"The ranks have different {source.role} data (lengths "
+                f"{[length for _, length, _ in ranks]}, or other sampling). Load the whole data "
                 "on every rank, or set shard_data=False if it is already per rank."
             )
         return [size for size, _, _ in ranks]

@@ -182,8 +182,8 @@ def _check(source: Source, settings: DataSettings, loader_config: Mapping[str, A
     is_sized = not source.is_iterable and hasattr(source.dataset, "__len__")
     if is_sized and not len(source.dataset) and not may_be_empty:
         raise SettingsError(
-            f"The {source.role} dataset is empty. data_creator must return at least one sample"
-            + ("." if source.role == "training" else ", or the training data alone.")
+            f"The {source.role} dataset is empty. It must have at least one sample"
+            + ("." if source.role == "training" else ", or be left out.")
         )
 
 

@@ -55,7 +55,7 @@ class Communicator:
         """Gives every rank the values that rank 0 has."""
         if self.size == 1:
             return
-        for batch in _batches_of_one_kind(tensors):
+        for batch in batches_of_one_kind(tensors):
             if len(batch) == 1 and batch[0].is_contiguous():
                 self._broadcast_flat(batch[0].detach().view(-1))
                 continue
@@ -148,7 +148,7 @@ def _unpack(buffer: torch.Tensor, shard: Tensors) -> None:
         torch.split_with_sizes_copy(buffer[: sum(sizes)], sizes, out=list(shard))
 
 
-def _batches_of_one_kind(tensors: Tensors, limit_bytes: int = 4 << 20) -> list[list[torch.Tensor]]:
+def batches_of_one_kind(tensors: Tensors, limit_bytes: int = 4 << 20) -> list[list[torch.Tensor]]:
     batches: list[list[torch.Tensor]] = []
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[torch.Tensor], int]] = {}
     for tensor in tensors:

@@ -149,6 +149,9 @@ class ComposerRunner(Runner[ComposerSettings]):
         if fit is not None:
             fit.close()
 
+    def loop_thread(self) -> int | None:
+        return self._fit._thread.ident if self._fit else None
+
     def detach(self) -> None:
         # Composer's DDP cannot move to another group. A trial builds again after any such change.
         self.tear_down()

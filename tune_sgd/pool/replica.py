@@ -119,8 +119,9 @@ class Replica:
         return self.runner.progress() if hasattr(self, "runner") else None
 
     def stack(self) -> str:
-        frame = sys._current_frames().get(self._thread)
-        return "".join(traceback.format_stack(frame)) if frame else ""
+        threads = self._thread, self.runner.loop_thread() if hasattr(self, "runner") else None
+        frames = [frame for each in threads if (frame := sys._current_frames().get(each or 0))]
+        return "".join(line for frame in frames for line in traceback.format_stack(frame))
 
     def _import(self, runner: str) -> None:
         from tune_sgd.distributed.rendezvous import Rendezvous

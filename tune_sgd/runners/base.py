@@ -72,6 +72,10 @@ class Runner(abc.ABC, Generic[_S]):
         """The batches done and due in the running call. Another thread asks."""
         return None
 
+    def loop_thread(self) -> int | None:
+        """The id of the thread that runs the user's loop, if that is not the calling one."""
+        return None
+
     def save(self, target: SeenFile | None, writer: int = 0) -> bytes | None:
         """Writes a checkpoint into `target` if the rank `writer` sees it, or else returns it."""
         state = self.state_dict(wanted=self.comm.rank == writer)

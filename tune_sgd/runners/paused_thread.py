@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 
-class _Stop(BaseException):
+class Stop(BaseException):
     """Unwinds a loop that will not go on."""
 
 
@@ -16,9 +16,14 @@ class PausedThread:
 
     def __init__(self, loop: Callable[[], object], device: torch.device) -> None:
         self._thread = threading.Thread(target=self._run, args=(loop, device), daemon=True)
+        self.is_stopping = False
         #: To the loop: whether to go on. From it: whether it has ended, or its error.
         self._go_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[bool | BaseException] = queue.SimpleQueue()
+
+    @property
+    def ident(self) -> int | None:
+        return self._thread.ident
 
     def advance(self) -> bool:
         """Runs the loop up to its next pause. Returns whether it has ended instead."""
@@ -31,12 +36,19 @@ class PausedThread:
         return ended
 
     def pause(self) -> None:
+        self.check()
         self._ended.put(False)
         if not self._go_on.get():
-            raise _Stop
+            raise Stop
+
+    def check(self) -> None:
+        """Goes on unwinding a loop that was stopped, but caught that with a bare `except`."""
+        if self.is_stopping:
+            raise Stop
 
     def stop(self) -> None:
         """Unwinds the loop, so that its `finally` blocks run, and waits for that."""
+        self.is_stopping = True
         if self._thread.ident is not None:
             self._go_on.put(False)
             self._thread.join()
@@ -47,7 +59,7 @@ class PausedThread:
                 torch.cuda.set_device(device)
             loop()
             self._ended.put(True)
-        except _Stop:
+        except Stop:
             pass
         except BaseException as error:
             self._ended.put(error)

@@ -16,6 +16,8 @@ class RunSettings:
 
     #: The runner as "module:Class", so that a coordinator can name it without importing torch.
     runner: ClassVar[str]
+    #: Whether a trial's config may hold settings at the top level, beside hyperparameters.
+    has_flat_names: ClassVar[bool] = True
 
     config: Mapping[str, Any] | None = setting(None, checks.check_dict, shown="``{}``")
     """Hyperparameters."""

@@ -66,7 +66,7 @@ class SettingsSource:
         return {path for path, _ in leaves(groups)}
 
     def drops(self, earlier: set[Path]) -> list[str]:
-        """Of an earlier source's `grouped_keys`, those that a dict in this source does away with."""
+        """Of an earlier source's `grouped_keys`, those that a dict in this source drops."""
         own = self.grouped_keys()
         # Hyperparameters are merged key by key. Groups among them, and settings, are replaced.
         replaced = {
@@ -99,7 +99,15 @@ class SettingsSource:
 
 
 def flat_names(group: Any) -> list[str]:
-    return [name for name, declared in declarations(group).items() if declared.flat]
+    return [
+        name for name, each in declarations(group).items() if each.flat and group.has_flat_names
+    ]
+
+
+def shadowed_settings(group: Any, config: Mapping[str, Any]) -> list[str]:
+    """The hyperparameters that have the name of a setting, where other settings are flat."""
+    flat = flat_names(group)
+    return [name for name in declarations(group) if flat and name in config and name not in flat]
 
 
 def misspelt_settings(group: Any, config: Mapping[str, Any]) -> dict[str, str]:

@@ -11,6 +11,16 @@ from tune_sgd.settings.groups import PoolSettings
 _S_co = TypeVar("_S_co", covariant=True)
 
 
+@dataclass(frozen=True)
+class TrialInfo:
+    """What Tune knows of the trial that a run belongs to."""
+
+    id: str = ""
+    folder: str = "."
+    #: The keys that every result must have, or Tune ends the sweep.
+    metrics: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunSpec(Generic[_S_co]):
     #: The runner's settings, without those that hold the user's objects. Those follow.
@@ -23,6 +33,7 @@ class RunSpec(Generic[_S_co]):
     seed: int
     #: The pool as it was asked for. A reservation or a resize may change it.
     pool: PoolSettings
+    trial: TrialInfo = TrialInfo()
 
     def load_code(self) -> Mapping[str, Any]:
         """New copies of the creators, each unpickled when it is first read."""

@@ -35,7 +35,7 @@ def replicate(models: Sequence[nn.Module], comm: Communicator) -> None:
         ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
         raise SettingsError(
             f"The ranks built different models: rank 0 has {ours} where rank {rank} has {theirs}. "
-            "model_creator must depend only on the config and the global random generators."
+            "A model must depend only on the config and the global random generators."
         )
     comm.broadcast([tensor for _, tensor in named])
 
@@ -96,6 +96,11 @@ class Buffers:
     def share_after_step(self, comm: Communicator) -> None:
         if self._read_in_training and comm.size > 1:
             self._share(self._read_in_training, comm)
+
+    def share_known(self, comm: Communicator) -> None:
+        """As `share`, without its search of the modules for new buffers."""
+        if self._all:
+            self._share(self._all, comm)
 
     def share(self, comm: Communicator) -> None:
         if comm.size > 1:

@@ -41,7 +41,7 @@ def weights_are_finite(ranks: Sequence[bytes], models: Sequence[nn.Module]) -> b
     if apart.any():
         name = list(_trainable(models))[apart.argmax()]
         raise SettingsError(
-            f"The ranks no longer have the same weights, starting with {name}. The operator must "
+            f"The ranks no longer have the same weights, starting with {name}. Your code must "
             "change them only through gradients from backward(), call the model again before "
             "each further backward(), and treat every rank alike."
         )

@@ -16,6 +16,8 @@ from tune_sgd.errors import SettingsError, warn
 _LINEAR = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Stack")
 _MEAN, _SUM = 1, 2
 _STEPS_A_CHECK = 100
+_WEIGHT_FIX = "Override loss_weight(batch) in a TrainingOperator to return"
+_SUM_FIX = "Use reduction='mean', or divide by the batch's length."
 
 
 class Term(NamedTuple):
@@ -31,17 +33,15 @@ class Term(NamedTuple):
 class LossCheck:
     """`note` each loss before its backward pass. `compare` is collective."""
 
-    def __init__(self) -> None:
+    def __init__(self, weight_fix: str = _WEIGHT_FIX, sum_fix: str = _SUM_FIX) -> None:
+        """The fixes end the messages. `weight_fix` goes on with "what ... is a mean over"."""
+        self._weight_fix, self._sum_fix = weight_fix, sum_fix
         #: For each backward pass of a step, the size, weight and terms of each of its parts.
         self._seen: dict[tuple[int, int], list[tuple[int, float, list[Term]]]] = {}
         self._warned = False
 
     def note(self, loss: torch.Tensor, place: tuple[int, int], size: int, weight: float) -> None:
-        try:
-            terms = list(_terms(loss.grad_fn, size, None))
-        except RuntimeError:  # Activation checkpointing keeps what a node saved out of reach.
-            return
-        if weight:
+        if weight and (terms := terms_of(loss, size)) is not None:
             self._seen.setdefault(place, []).append((size, weight, terms))
 
     def forget(self, place: tuple[int, int]) -> None:
@@ -55,17 +55,15 @@ class LossCheck:
     def compare(self, comm: Communicator) -> None:
         seen, self._seen = self._seen, {}
         own = {
-            place: [
-                (n, w, [(kind, 0 if d is None else float(d)) for kind, d in terms])
-                for n, w, terms in parts
-            ]
+            place: [(n, w, as_numbers(terms)) for n, w, terms in parts]
             for place, parts in seen.items()
         }
         ranks = comm.gather(own)
         for place in sorted({place for rank in ranks for place in rank}):
-            self._judge([part for rank in ranks for part in rank.get(place, ())])
+            self.judge([part for rank in ranks for part in rank.get(place, ())])
 
-    def _judge(self, parts: list[Any]) -> None:
+    def judge(self, parts: list[Any]) -> None:
+        """For each part of one batch: its size, its weight, and its terms `as_numbers`."""
         sizes, weights, terms = zip(*parts, strict=True)
         if len(parts) < 2 or len({tuple(kind for kind, _ in each) for each in terms}) > 1:
             return
@@ -75,12 +73,12 @@ class LossCheck:
         for kind, divisors in columns:
             is_over_batch = kind == "sum" or (kind == "raw" and only_sums and len(columns) == 1)
             if not any(divisors) and (is_over_batch or (kind == "raw" and only_sums)):
-                raise _sum_error()
+                raise self._sum_error()
             # A class loss divides by 0 in a part whose targets are all ignored.
             if not (any(divisors) if kind == "targets" else all(divisors)):
                 continue
             if is_over_batch and len(set(divisors)) == 1 and divisors[0] < min(sizes):
-                raise _sum_error()  # Merely scaled, as by a count of accumulation steps.
+                raise self._sum_error()  # Merely scaled, as by a count of accumulation steps.
             # A term that is alike on all ranks, such as a penalty on the weights, needs no weight.
             if not _in_proportion(divisors, weights) and (is_over_batch or len(set(divisors)) > 1):
                 wrong.append((kind, divisors))
@@ -102,19 +100,30 @@ class LossCheck:
         is_one_mean = all(_in_proportion(each, divisors) for each in means)
         if is_one_mean and any(kind != "mean" for kind, _ in wrong) and len(wrong) >= len(means):
             raise SettingsError(
-                f"{cause} Override loss_weight(batch) in a TrainingOperator to return what the "
-                "loss of that batch is a mean over."
+                f"{cause} {self._weight_fix} what the loss of that batch is a mean over."
             )
         if not self._warned:
             self._warned = True
-            warn(f"{cause} Override loss_weight(batch) to say what the main term is a mean over.")
+            warn(f"{cause} {self._weight_fix} what the main term is a mean over.")
+
+    def _sum_error(self) -> SettingsError:
+        return SettingsError(
+            "The loss is a sum over the batch, but the parts of a batch are averaged, so its "
+            f"gradient would change with the worker count. {self._sum_fix}"
+        )
 
 
-def _sum_error() -> SettingsError:
-    return SettingsError(
-        "The loss is a sum over the batch, but the parts of a batch are averaged, so its gradient "
-        "would change with the worker count. Use reduction='mean', or divide by the batch's length."
-    )
+def terms_of(loss: torch.Tensor, size: int) -> list[Term] | None:
+    """The reductions in the loss of `size` samples. Call it before the backward pass."""
+    try:
+        return list(_terms(loss.grad_fn, size, None))
+    except RuntimeError:  # Activation checkpointing keeps what a node saved out of reach.
+        return None
+
+
+def as_numbers(terms: list[Term]) -> list[tuple[str, float]]:
+    """Reads the divisors, which may wait for the device."""
+    return [(kind, 0 if divisor is None else float(divisor)) for kind, divisor in terms]
 
 
 def _in_proportion(first: Any, second: Any) -> bool:

@@ -8,7 +8,7 @@ The log holds two kinds of entries, in order:
 """
 
 import copy
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -48,6 +48,8 @@ class Schedule:
         self._used: Options = {}
         self._log: list[list[Any]] = []
         self._stepping = False
+        #: Gives a plateau scheduler that the user steps the same metric on every rank.
+        self.reduce: Callable[[Any], Any] = lambda metric: metric
         for index, scheduler in enumerate(schedulers):
             self._intercept(index, scheduler)
         for optimizer in optimizers:
@@ -193,8 +195,8 @@ class Schedule:
             for (*where, name), value in changes.items():
                 if tuple(where) != ancestor:
                     continue
-                if name == "lr" and _base_rate(old) not in (0, _base_rate(new)):
-                    self._assign(place, {name: value / _base_rate(old) * _base_rate(new)})
+                if name == "lr" and base_rate(old) not in (0, base_rate(new)):
+                    self._assign(place, {name: value / base_rate(old) * base_rate(new)})
                 elif name == "lr" or plain(old.get(name)) == plain(new.get(name)):
                     self._assign(place, {name: decode(value)})
 
@@ -225,6 +227,9 @@ class Schedule:
             if self._stepping or scheduler_self is not scheduler:
                 original.step(scheduler_self, *args, **kwargs)
             elif self.frequency == "manual":
+                if isinstance(scheduler, ReduceLROnPlateau):
+                    metric = args[0] if args else kwargs.pop("metrics", None)
+                    args = args if metric is None else (self.reduce(metric), *args[1:])
                 self._step([index], args, kwargs)
             else:
                 raise SettingsError(
@@ -300,7 +305,7 @@ def _differs(value: Any, known: Any) -> bool:
     return value is not known and plain(value) != plain(known)
 
 
-def _base_rate(options: Mapping[str, Any]) -> float:
+def base_rate(options: Mapping[str, Any]) -> float:
     return float(options.get("initial_lr", options["lr"]))
 
 

@@ -83,14 +83,14 @@ class TrainState:
             *self.schedulers,
         ]
         self._attributes = {
-            name: LearnedAttributes(root, others, self._names(), skip)
+            name: LearnedAttributes(root, others, self.names(), skip)
             for name, (root, skip) in roots.items()
         }
 
     @property
     def can_load_in_place(self) -> bool:
         """False if it holds objects of the user's that only building them again can reset."""
-        has_learned = any(each.changed(self._names()) for each in self._attributes.values())
+        has_learned = any(each.changed(self.names()) for each in self._attributes.values())
         is_plain = (
             all(map(is_stock, self.strategy.optimizers)) and not self.schedule.incomplete_states()
         )
@@ -102,7 +102,7 @@ class TrainState:
         optimizers, models = strategy.optimizer_states(), strategy.model_states(wanted)
         if not wanted:
             return None
-        names = self._names()
+        names = self.names()
         learned = {name: each.changed(names) for name, each in self._attributes.items()} | {
             "parameters": {names[p]: p.detach().cpu() for p in strategy.loose_parameters()},
             "gradients": {names[p]: p.grad.cpu() for p in strategy.with_pending_gradients(names)},  # type: ignore[union-attr]
@@ -138,8 +138,8 @@ class TrainState:
         if state["optimizer_classes"] != self._classes():
             raise CheckpointError(
                 f"it was trained by {', '.join(state['optimizer_classes'])}, but this run uses "
-                f"{', '.join(self._classes())}. To keep only the weights, return "
-                "load_model(path, ...) from model_creator"
+                f"{', '.join(self._classes())}. To keep only the weights, call "
+                "load_model(path, ...) where you build the model"
             )
         if after_weights is None:
             self._load_schedule(state)
@@ -161,7 +161,7 @@ class TrainState:
         self.metric_keys = dict.fromkeys(state["metric_keys"])
 
     def _load_learned(self, learned: Mapping[str, Any], same_config: bool) -> None:
-        names = self._names()
+        names = self.names()
         for name, attributes in self._attributes.items():
             # Under another config, a scheduler is where the replay of its steps has left it.
             if not name.startswith("scheduler") or (same_config and self.schedule.is_as_saved):
@@ -177,7 +177,7 @@ class TrainState:
     def _classes(self) -> list[str]:
         return [type(optimizer).__name__ for optimizer in self.strategy.optimizers]
 
-    def _names(self) -> dict[torch.Tensor, str]:
+    def names(self) -> dict[torch.Tensor, str]:
         names: dict[torch.Tensor, str] = {
             parameter: f"{index}:{bare_name(name)}"
             for index, model in enumerate(self.strategy.models)
@@ -186,7 +186,7 @@ class TrainState:
         return names | {p: f"loose:{n}" for n, p in enumerate(self.strategy.loose_parameters())}
 
     def _group_names(self) -> list[GroupNames]:
-        names = self._names()
+        names = self.names()
         optimizers = (optimizer.param_groups for optimizer in self.strategy.optimizers)
         return [[[names[p] for p in group["params"]] for group in each] for each in optimizers]
 
@@ -204,7 +204,7 @@ class TrainState:
             )
         for each in self._with_saved_optimizers(state):
             optimizer_state.check_fit(*each)
-        shapes = {name: parameter.shape for parameter, name in self._names().items()}
+        shapes = {name: parameter.shape for parameter, name in self.names().items()}
         for name, values in state.get("learned", {}).get("parameters", {}).items():
             if shapes.get(name, values.shape) != values.shape:
                 raise CheckpointError("a parameter outside the models has another shape in it")

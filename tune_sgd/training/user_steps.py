@@ -1,14 +1,14 @@
 """Keeping the promises for an operator that calls `backward()` itself, or runs its own loop."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from tune_sgd.data.batches import first_tensor
 from tune_sgd.errors import SettingsError
+from tune_sgd.strategies.backward_calls import Backward, intercepting
 from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.training.loss_weights import LossWeights
 from tune_sgd.training.state import TrainState
@@ -32,39 +32,13 @@ class UserSteps:
         self._passes = 0
         #: Of the last backward pass: the gradients that it changed, and the updates before it.
         self._last_pass: tuple[_Gradients, int] | None = None
-        self._in_backward = False
         self._has_idled = False
         #: The first batch, and those of the latest steps that had no backward pass.
         self._first: list[weakref.ref[Any]] = []
         self._idle: list[weakref.ref[Any]] = []
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        original = torch.autograd.backward
-
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            if self._in_backward:  # Activation checkpointing calls it again.
-                return original(tensors, *args, **kwargs)
-            before = self._before_backward(tensors)
-            self._in_backward = True
-            try:
-                with self._state.strategy.precision.autocast(False):
-                    original(tensors, *args, **kwargs)
-            finally:
-                self._in_backward = False
-            if before is not None:
-                changed = {
-                    p: mark for p, mark in self._gradients().items() if mark != before.get(p)
-                }
-                self._last_pass = changed, self._state.strategy.updates
-
-        # No hook of torch's is given the loss, or runs outside the backward pass's autocast.
-        torch.autograd.backward = backward
-        try:
-            yield
-        finally:
-            torch.autograd.backward = original
+    def watching(self) -> AbstractContextManager[None]:
+        return intercepting(self._backward)
 
     def end_step(self) -> None:
         self._settle_last_pass()
@@ -77,7 +51,15 @@ class UserSteps:
             self._first = batch
         self._passes = 0
 
-    def _before_backward(self, loss: Any) -> _Gradients | None:
+    def _backward(self, call: Backward) -> None:
+        before = self._before_backward(call.loss)
+        with self._state.strategy.precision.autocast(False):
+            call.run()
+        if before is not None:
+            changed = {p: mark for p, mark in self._gradients().items() if mark != before.get(p)}
+            self._last_pass = changed, self._state.strategy.updates
+
+    def _before_backward(self, loss: torch.Tensor | None) -> _Gradients | None:
         """Returns the gradients as they are, if the loss is one to check."""
         strategy = self._state.strategy
         self._settle_last_pass()
@@ -87,7 +69,7 @@ class UserSteps:
         if strategy.managing:
             return None
         strategy.keeps_gradients = True
-        if self._weights.check is None or not strategy.in_step or not torch.is_tensor(loss):
+        if self._weights.check is None or not strategy.in_step or loss is None:
             return None
         self._weights.note_loss(loss, self._state.step.batch, 1.0, self._passes)
         return self._gradients()

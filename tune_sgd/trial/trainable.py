@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 import time
 import zlib
@@ -18,7 +19,6 @@ from tune_sgd.pool.launchers.base import Launcher
 from tune_sgd.pool.launchers.ray_actors import RayLauncher
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.session import Session
-from tune_sgd.settings.declaration import declarations
 from tune_sgd.settings.groups import PoolSettings, TrialSettings
 from tune_sgd.settings.sources import (
     SettingsSource,
@@ -26,8 +26,9 @@ from tune_sgd.settings.sources import (
     misspelt_settings,
     resolve,
     resolve_resources,
+    shadowed_settings,
 )
-from tune_sgd.settings.spec import RunSpec
+from tune_sgd.settings.spec import RunSpec, TrialInfo
 from tune_sgd.trial import patches, resources
 from tune_sgd.trial.history_writer import HistoryWriter
 from tune_sgd.trial.naming import name_for
@@ -86,9 +87,7 @@ class PoolTrainable(Trainable):
             pool, trial = resolve_resources(cls._bound, source)
         except SettingsError:
             return resources.placeholder_request()
-        for key in config.keys() & declarations(cls._settings_class).keys() - {
-            *flat_names(cls._settings_class)
-        }:
+        for key in shadowed_settings(cls._settings_class, config):
             warn(
                 f"{key!r} is taken for a hyperparameter. For the setting of that name, write "
                 f"'tune_sgd': {{{key!r}: ...}}. To silence this, move it under the key 'config'."
@@ -105,7 +104,8 @@ class PoolTrainable(Trainable):
 
         `parameters` come from `tune.with_parameters`, and join the hyperparameters.
         """
-        for name in parameters.keys() & declarations(self._settings_class).keys():
+        group = self._settings_class
+        for name in parameters.keys() & {*flat_names(group), *shadowed_settings(group, parameters)}:
             raise SettingsError(
                 f"The setting {name} came by with_parameters. Bind it with as_trainable."
             )
@@ -115,6 +115,7 @@ class PoolTrainable(Trainable):
         source = source.serialize(self._launcher_class.serialized)
         seed = zlib.crc32(self.trial_id.encode()) >> 1
         spec = resolve(self._settings_class, self._bound, source, default_seed=seed)
+        spec = dataclasses.replace(spec, trial=self._trial_facts())
         launcher = self._new_launcher(spec, config)
         if self._session is not None and _can_keep(self._session, spec, launcher.settings):
             self._session.pool.configure(launcher.settings)
@@ -189,6 +190,12 @@ class PoolTrainable(Trainable):
     def _live_session(self) -> Session[Runner[Any]]:
         assert self._session is not None, "setup comes first"
         return self._session
+
+    def _trial_facts(self) -> TrialInfo:
+        if (storage := storage_of(self)) is None:
+            return TrialInfo(self.trial_id, self.logdir)
+        folder = storage.path if storage.filesystem.type_name == "local" else self.logdir
+        return TrialInfo(self.trial_id, folder, storage.sweep_metrics)
 
     def _new_launcher(self, spec: RunSpec[TrialSettings], config: dict[str, Any]) -> Launcher:
         if self.trial_resources is None:

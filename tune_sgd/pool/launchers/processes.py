@@ -18,7 +18,12 @@ from tune_sgd.pool.launchers.base import Launcher, ReplicaHandle, Reply
 from tune_sgd.pool.replica import Replica
 
 #: What the server imports before it forks. One that cannot be imported is passed over.
-PRELOAD = ["torch._dynamo", "tune_sgd.runners.operator.runner", __name__]
+PRELOAD = [
+    "torch._dynamo",
+    "tune_sgd.runners.function.runner",
+    "tune_sgd.runners.operator.runner",
+    __name__,
+]
 
 
 class ProcessLauncher(Launcher):

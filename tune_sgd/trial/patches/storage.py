@@ -16,6 +16,8 @@ class Storage(NamedTuple):
     #: The folders of the trial's latest checkpoint and of the next.
     last_checkpoint: str
     next_checkpoint: str
+    #: The keys that Tune looks for in every result, as `sweep_metrics.py` noted them.
+    sweep_metrics: tuple[str, ...]
 
 
 def storage_of(trainable: Trainable) -> Storage | None:
@@ -25,7 +27,8 @@ def storage_of(trainable: Trainable) -> Storage | None:
             return None
         index, name = storage.current_checkpoint_index, storage._make_checkpoint_dir_name
         names = name(index), name(index + 1)
-        return Storage(storage.storage_filesystem, storage.trial_fs_path, *names)
+        metrics = getattr(storage, "tune_sgd_metrics", ())
+        return Storage(storage.storage_filesystem, storage.trial_fs_path, *names, metrics)
     except RAY_CHANGED as error:
         warn_changed("trials keep no history of their own", error)
         return None

@@ -1,0 +1,1 @@
+"""Runs a training function of the user's, `train(config, trial)`."""

@@ -1,0 +1,232 @@
+"""`TrialContext`: the `trial` that a training function is given."""
+
+import math
+import os
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar, overload
+
+import torch
+from torch.utils.data import DataLoader
+
+from tune_sgd.distributed.communicator import Communicator
+from tune_sgd.distributed.rank_info import RankInfo
+from tune_sgd.distributed.rendezvous import device_of
+from tune_sgd.runners.function.cache import Cache
+from tune_sgd.runners.function.loaders import EvaluationLoader, TrainingLoader
+from tune_sgd.runners.function.loop import Hooks, Loop
+from tune_sgd.runners.function.prepared import Prepared
+from tune_sgd.runners.function.user_code import mistake
+from tune_sgd.seeding import seed_all
+from tune_sgd.settings.checks import count_from_zero
+from tune_sgd.settings.groups import DataSettings
+
+_T = TypeVar("_T")
+
+
+class TrialContext:
+    """What `train(config, trial)` is given on each rank.
+
+    Build one yourself to run the function in this process, with no Ray and no checkpoints. With a
+    trial's `seed`, it learns what that trial does on one worker.
+
+    Args:
+        seed: Seeds the global generators at once, and then each step. By default it is drawn.
+        use_gpu: Trains on the first GPU.
+        folder: The value of `trial.folder`.
+    """
+
+    def __init__(
+        self,
+        seed: int | None = None,
+        *,
+        use_gpu: bool = False,
+        folder: str | os.PathLike[str] = ".",
+    ) -> None:
+        seed = random.getrandbits(31) if seed is None else count_from_zero("seed", seed)
+        device = device_of(RankInfo(gpu_index=0 if use_gpu else None))
+        prepared = Prepared(Communicator(0, 1, device, "gloo"), seed, ({}, []))
+        self._begin(Loop(prepared, DataSettings(), Hooks()), Cache(), folder)
+
+    @classmethod
+    def _of(cls, loop: Loop, cache: Cache, folder: str) -> Self:
+        (trial := cls.__new__(cls))._begin(loop, cache, folder)
+        return trial
+
+    def _begin(self, loop: Loop, cache: Cache, folder: str | os.PathLike[str]) -> None:
+        self._loop, self._cache, self._folder = loop, cache, Path(folder).absolute()
+        self._prepared, self._comm = loop.prepared, loop.prepared.comm
+        self._loader: TrainingLoader | None = None
+        seed_all(loop.prepared.state.seed, self._comm.device)
+
+    @property
+    def device(self) -> torch.device:
+        """Where prepared modules and batches are."""
+        return self._comm.device
+
+    @property
+    def world_rank(self) -> int:
+        """This replica's rank. Every rank runs every line, so print and write on rank 0."""
+        return self._comm.rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of replicas."""
+        return self._comm.size
+
+    @property
+    def epoch(self) -> int:
+        """The epochs completed. A resumed trial has its checkpoint's once the loop has begun."""
+        return self._prepared.state.position.epoch
+
+    @property
+    def global_step(self) -> int:
+        """The steps completed: those of `steps`, or the training batches of `epochs`."""
+        return self._prepared.state.position.global_step
+
+    @property
+    def folder(self) -> Path:
+        """The trial's own folder, for the function's files."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return self._folder
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Plain values and tensors that are checkpointed, such as the best loss so far."""
+        return self._prepared.values
+
+    def prepare(self, *objects: Any) -> Any:
+        """Takes the modules, optimizers, schedulers and training loader, and returns them in order.
+
+        A module moves to the device. The loader's batch is the global batch, and is cut among the
+        ranks. Any other object with `state_dict` and `load_state_dict` is checkpointed whole.
+        Call it on every rank, before the loop. One object comes back alone, not in a tuple.
+        """
+        if self._loop.unit is not None:
+            raise mistake(
+                "prepare comes after trial.epochs or trial.steps, which restore only what was "
+                "prepared before them. Move it above the loop."
+            )
+        returned = [self._prepare_one(each) for each in objects]
+        return returned[0] if len(returned) == 1 else tuple(returned)
+
+    def prepare_eval(self, loader: DataLoader[Any]) -> Any:
+        """Cuts a validation or test loader among the ranks. Every rank must read it.
+
+        `len(loader)` and `len(loader.dataset)` are then this rank's.
+        """
+        if isinstance(loader, EvaluationLoader):
+            return loader
+        loader = loader._original if isinstance(loader, TrainingLoader) else loader
+        if not isinstance(loader, DataLoader):
+            raise mistake(f"prepare_eval takes one DataLoader, but got a {type(loader).__name__}.")
+        return EvaluationLoader(loader, self._loop)
+
+    def epochs(self, n: int | None = None) -> Iterator[int]:
+        """Restores the checkpoint, if any, and yields the epochs below `n` that are left.
+
+        Without `n` it goes on until Tune stops the trial, or the function leaves the loop.
+        """
+        self._claim_loop("epoch", n)
+        return self._loop.epochs()
+
+    @overload
+    def steps(self, n: int | None = None) -> Iterator[int]: ...
+    @overload
+    def steps(self, n: int | None = None, loader: Any = ...) -> Iterator[tuple[int, Any]]: ...
+    def steps(self, n: int | None = None, loader: Any = None) -> Iterator[Any]:
+        """As `epochs`, for a loop counted in steps. With a `loader` it yields `(step, batch)`."""
+        if not isinstance(loader, DataLoader | TrainingLoader | None):
+            raise mistake(f"steps cycles a training DataLoader, not a {type(loader).__name__}.")
+        if self._loop.unit is None:
+            self.prepare(loader)
+        self._claim_loop("global_step", n)
+        return self._loop.steps(cycles=loader is not None)
+
+    def report(self, metrics: Mapping[str, Any] | None = None, /, **more: Any) -> dict[str, Any]:
+        """Records metrics for the next result, and returns them averaged over the ranks.
+
+        Call it on every rank, with the same keys. Numbers must be means, not counts or totals.
+        """
+        if not isinstance(metrics, Mapping | None) or not (named := {**(metrics or {}), **more}):
+            raise mistake("report takes metrics by name, as in trial.report(val_loss=0.3).")
+        if self._loop.unit is None and named.keys() & self._loop.reports.pending.keys():
+            raise mistake(
+                "The same metric is reported again outside the trial's loop, so only the last "
+                "would reach Tune. Write `for epoch in trial.epochs(n)` in place of range."
+            )
+        return self._loop.reports.add(named)
+
+    def cached(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+        """`fn(*args, **kwargs)` under `data_seed`, which a warm replica keeps for equal arguments.
+
+        Call it on every rank. Each machine's first rank runs `fn` before the others do.
+        """
+        seed, comm = self._loop.settings.data_seed, self._comm.at("cached()")
+        return self._cache.get(fn, args, kwargs, seed, comm)  # type: ignore[no-any-return]
+
+    def loss_weight(self, n: float | torch.Tensor | Literal["sum"]) -> None:
+        """Says what the next `backward()`'s loss is a mean over, if not this batch's samples.
+
+        Call it on every rank. "sum" is for a loss that is summed over the batch.
+        """
+        try:
+            weight: Any = n if isinstance(n, str) else float(n)
+        except (TypeError, ValueError, RuntimeError):
+            weight = math.nan
+        if weight != "sum" and (isinstance(weight, str) or not 0 <= weight < math.inf):
+            raise mistake(f"loss_weight takes one number, 0 or more, or 'sum', but got {n!r}.")
+        self._loop.gradients.declared = weight
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Inside it, `backward()` leaves the averaging to the next one outside it."""
+        gradients = self._loop.gradients
+        outer, gradients.no_sync = gradients.no_sync, True
+        try:
+            yield
+        finally:
+            gradients.no_sync = outer
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All ranks' rows, joined in the order of the ranks. Their numbers may differ."""
+        if self._loop.is_evaluating:
+            raise mistake(
+                "gather is inside an evaluation loop, where the ranks may have different numbers "
+                "of batches. Collect the rows in a list, and gather once after that loop."
+            )
+        if not isinstance(tensor, torch.Tensor) or (
+            tensor.requires_grad and torch.is_grad_enabled()
+        ):
+            raise mistake(
+                "gather takes a tensor, and passes no gradient back. Call detach() on it."
+            )
+        rows, batch = torch.atleast_1d(tensor.detach()), self._loop.batch
+        if batch is not None and not batch.samples and tensor.ndim and len(rows) == batch.size:
+            rows = rows[:0]  # A padding batch repeats another rank's samples.
+        return torch.cat(self._comm.at("gather()").gather(rows.to("cpu", copy=True))).to(
+            rows.device
+        )
+
+    def _prepare_one(self, thing: Any) -> Any:
+        if thing is not None and thing is self._loader:
+            return thing
+        self._prepared.add(thing)
+        if isinstance(thing, torch.nn.Module):
+            self._cache.unshare(thing)
+        if not isinstance(thing, DataLoader):
+            return thing
+        if self._loader is None:
+            self._loader = TrainingLoader(thing, self._loop)
+        return self._loader
+
+    def _claim_loop(self, unit: Literal["epoch", "global_step"], n: int | None) -> None:
+        if self._loop.unit is not None:
+            raise mistake(
+                "A trial has one loop, but this is a second call of trial.epochs or trial.steps. "
+                "Make one loop of them, and branch on the epoch or step inside it."
+            )
+        self._loop.limit = None if n is None else count_from_zero("n", n)
+        self._loop.unit = unit

@@ -1,0 +1,279 @@
+"""`Loop`: `trial.epochs` and `trial.steps`, and the passes over the training data inside them."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from tune_sgd.data.loader import ShardedLoader
+from tune_sgd.data.source import describe
+from tune_sgd.data.splitting import LocalBatch
+from tune_sgd.errors import warn
+from tune_sgd.runners.function import guards
+from tune_sgd.runners.function.batches import Batches
+from tune_sgd.runners.function.gradients import Gradients
+from tune_sgd.runners.function.prepared import Prepared
+from tune_sgd.runners.function.reports import Reports
+from tune_sgd.runners.function.user_code import mistake
+from tune_sgd.seeding import derive_seed, seed_all, step_seed
+from tune_sgd.settings.groups import DataSettings
+from tune_sgd.strategies.backward_calls import Backward, intercepting
+
+
+class Hooks:
+    """Where a trial restores and pauses its loop. With no Tune, there is nothing to do."""
+
+    def begin_loop(self) -> None:
+        """All is prepared."""
+
+    def offer_pause(self) -> None:
+        """The loop asks for an epoch, a step or a batch, and could be saved now."""
+
+    def begin_epoch(self) -> None:
+        """The code at the top of an epoch comes next."""
+
+    def begin_batches(self) -> None:
+        """That code has run."""
+
+
+@dataclass
+class _Epoch:
+    """What has happened so far in an epoch of `trial.epochs`."""
+
+    #: Stands for the iterator of the training pass, while that is running.
+    token: object | None = None
+    has_drawn: bool = False
+    #: Whether there was a backward pass on one of the prepared loader's batches, or on other data.
+    has_trained: bool = False
+    has_trained_aside: bool = False
+    #: Whether a batch went by with no backward pass.
+    has_idled: bool = False
+
+
+class Loop:
+    def __init__(self, prepared: Prepared, settings: DataSettings, hooks: Hooks) -> None:
+        self.prepared = prepared
+        self.settings = settings
+        self.reports = Reports(prepared.comm)
+        self.gradients = Gradients(prepared.strategy, prepared.comm)
+        self.batches: Batches | None = None
+        #: What the loop counts, and how far. Set once the function has asked for it.
+        self.unit: Literal["epoch", "global_step"] | None = None
+        self.limit: int | None = None
+        self.is_open = False
+        self.in_epoch = False
+        #: Whether the function has left the loop before its end.
+        self.was_left = False
+        #: Set by the loaders while they are read.
+        self.is_evaluating = self.reads_whole = False
+        self.evaluation_s = 0.0
+        #: All that may have subprocesses.
+        self.loaders: weakref.WeakSet[ShardedLoader] = weakref.WeakSet()
+        self._state, self._comm, self._hooks = prepared.state, prepared.comm, hooks
+        self._open = contextlib.ExitStack()
+        self._thread = 0
+        #: Whether `steps` hands out the batches itself.
+        self._cycles = False
+        self._in_step = False
+        self._epoch = _Epoch()
+        #: Whether the open batch has had a backward pass.
+        self._is_used = False
+
+    @property
+    def batch(self) -> LocalBatch | None:
+        return self.batches.open if self.batches else None
+
+    @property
+    def is_after_pass(self) -> bool:
+        """Whether the epoch's training pass is over, or the last epoch is."""
+        is_over = self._epoch.has_trained and self._epoch.token is None
+        return is_over if self.is_open else self.unit == "epoch"
+
+    def epochs(self) -> Iterator[int]:
+        with self._running():
+            while self._goes_on():
+                self._hooks.offer_pause()
+                self.in_epoch, self.is_evaluating = True, False
+                self._hooks.begin_epoch()
+                self._seed_alike("epoch", self._state.position.epoch)
+                yield self._state.position.epoch
+                self._comm.at("the end of an epoch").gather(None)
+                if not self._epoch.has_drawn:
+                    self._hooks.begin_batches()
+                    if self._epoch.has_trained_aside and self.batches and not self._comm.rank:
+                        warn(guards.UNUSED_LOADER)
+                self._end_epoch()
+
+    def steps(self, cycles: bool) -> Iterator[Any]:
+        self._cycles = cycles
+        with self._running():
+            while self._goes_on():
+                if not self.gradients.are_unapplied:
+                    self._hooks.offer_pause()
+                step, self.is_evaluating = self._state.position.global_step, False
+                if cycles:
+                    while (local := self._draw()) is None:
+                        self._finish_batch()
+                else:
+                    seed_all(step_seed(self._state.seed, step, self._comm.rank), self._comm.device)
+                self._in_step = True
+                yield (step, local.batch) if cycles else step  # type: ignore[union-attr]
+                self._end_step()
+
+    def leave(self) -> None:
+        """Waits for no rank, since an error on this one alone may be what ends the loop."""
+        if not self.is_open:
+            return
+        self.was_left |= self.in_epoch or self._in_step
+        if self._in_step:
+            self._end_step()
+        if self.in_epoch:
+            self._end_epoch()
+        self.is_open = False
+        self._open.close()
+        self._seed_alike("after", self._state.position.global_step)
+
+    def begin_pass(self) -> object | None:
+        """A token for `next_batch` if this pass over the prepared loader is the one that trains."""
+        if (
+            not self.is_open
+            or self._cycles
+            or self._epoch.has_trained
+            or not torch.is_grad_enabled()
+        ):
+            return None
+        if self.unit == "global_step":
+            self._finish_batch()
+            return self._state.position.epoch
+        if self._epoch.has_drawn and self.batches:
+            # The last pass only looked at the data.
+            self.batches.rewind()
+        self._epoch.token, self._epoch.has_idled = object(), False
+        return self._epoch.token
+
+    def next_batch(self, token: object) -> LocalBatch | None:
+        if threading.get_ident() != self._thread:
+            raise mistake(guards.READ_AHEAD)
+        if not self.is_open or (self.unit == "epoch" and token is not self._epoch.token):
+            raise mistake(guards.KEPT_ITERATOR)
+        self._finish_batch()
+        if self.unit == "global_step":
+            return self._draw() if token == self._state.position.epoch else None
+        assert self.batches is not None
+        if not self._epoch.has_drawn:
+            self._hooks.begin_batches()
+            self.batches.mark()
+            self._epoch.has_drawn = True
+        if not self.batches.is_used_up and not self.gradients.are_unapplied:
+            self._hooks.offer_pause()
+        return self._draw()
+
+    def end_pass(self, token: object) -> None:
+        """Waits for no rank, as `leave`."""
+        if token is self._epoch.token:
+            self._finish_batch()
+            self._epoch.token = None
+            self._seed_alike("batches", self._state.position.epoch)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        self._comm.at("the start of the loop").gather(None)
+        self.prepared.finish_building()
+        self._state.schedule.reduce = self.reports.reduce
+        strategy = self.prepared.strategy
+        strategy.after_update = self._after_update(strategy.after_update)
+        self._make_batches()
+        self.is_open, self._thread = True, threading.get_ident()
+        self._optimizers = guards.with_inner(strategy.optimizers)
+        self._open.enter_context(intercepting(self._backward))
+        self._open.callback(register_optimizer_step_pre_hook(self._before_update).remove)
+        try:
+            self._hooks.begin_loop()
+            yield
+        finally:
+            self.leave()
+
+    def _make_batches(self) -> None:
+        comm, strategy = self._comm, self.prepared.strategy
+        if self.prepared.loader is None:
+            if strategy.optimizers and comm.size > 1 and not comm.rank:
+                warn(guards.UNUSED_LOADER if self.unit == "epoch" else guards.OWN_BATCHES)
+            return
+        source = describe(self.prepared.loader, "training", self.settings, {}, comm.rank, comm.size)
+        least = 2 if strategy.buffers.has_batch_norm else 1
+        loader = ShardedLoader(source, comm, self.settings.shard_data, self._state.seed, least)
+        self.batches = Batches(self._state, self.reports, comm, loader)
+        self.loaders.add(loader)
+
+    def _goes_on(self) -> bool:
+        done = getattr(self._state.position, str(self.unit))
+        return self.is_open and not self.was_left and (self.limit is None or done < self.limit)
+
+    def _draw(self) -> LocalBatch | None:
+        assert self.batches is not None
+        self.is_evaluating = self.reads_whole = self._is_used = False
+        return self.batches.draw(is_step=self._cycles or self.unit == "epoch")
+
+    def _finish_batch(self) -> None:
+        if self.batches is None:
+            return
+        if self.batches.finish() and self.unit == "epoch":
+            self._epoch.has_idled |= not self._is_used
+            self._count_step()
+        if self.batches.is_used_up and self.unit == "global_step":
+            self._state.position.end_epoch()
+            self.batches.reopen()
+
+    def _count_step(self) -> None:
+        self._state.position.global_step += 1
+        self.gradients.end_step()
+
+    def _end_step(self) -> None:
+        self._in_step = False
+        self._finish_batch()
+        self._count_step()
+
+    def _end_epoch(self) -> None:
+        self._finish_batch()
+        self._state.position.end_epoch()
+        self.in_epoch, self._epoch = False, _Epoch()
+        if self.batches:
+            self.batches.reopen()
+
+    def _seed_alike(self, *parts: int | str) -> None:
+        """Between steps the ranks draw alike, so that they make the same random decisions."""
+        seed_all(derive_seed(self._state.seed, *parts), self._comm.device)
+
+    def _backward(self, call: Backward) -> None:
+        if (batch := self.batch) is not None:
+            self._is_used, self._epoch.has_trained = True, self.unit == "epoch"
+        elif not self.is_evaluating:
+            self._epoch.has_trained_aside = True
+            is_late = self.unit == "global_step" or (self._epoch.has_idled and self._comm.size > 1)
+            if is_late and self.batches and not self.reads_whole:
+                raise mistake(guards.READ_AHEAD)
+            if self.batches or self.unit == "epoch":
+                # Every rank has the same data, so a sum over it must not be added up again.
+                self.gradients.declared = None
+        self.gradients.backward(call, batch, self.is_evaluating)
+
+    def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer in self._optimizers:
+            self.gradients.before_update(optimizer)
+        elif threading.get_ident() == self._thread:
+            guards.refuse_unprepared(optimizer)
+
+    def _after_update(self, tick: Callable[[int], None]) -> Callable[[int], None]:
+        def after_update(index: int) -> None:
+            tick(index)
+            self.gradients.after_update()
+            if self.batches is None and self.in_epoch and not index:
+                self._count_step()
+
+        return after_update

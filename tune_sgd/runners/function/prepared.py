@@ -1,0 +1,123 @@
+"""`Prepared`: the objects that the function has handed to `trial.prepare`."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from tune_sgd.checkpoint.file import SavedConfig
+from tune_sgd.distributed.communicator import Communicator
+from tune_sgd.runners.function.lockstep import Lockstep
+from tune_sgd.runners.function.user_code import mistake
+from tune_sgd.strategies.after_backward import AfterBackwardStrategy
+from tune_sgd.strategies.replication import replicate
+from tune_sgd.timeline import Timeline
+from tune_sgd.training.components import Components
+from tune_sgd.training.optimizer_state import is_stock
+from tune_sgd.training.state import TrainState
+
+
+class Prepared:
+    def __init__(self, group: Communicator, seed: int, config: SavedConfig) -> None:
+        self.comm = Lockstep(group, self._moment)
+        self.strategy = AfterBackwardStrategy(self.comm, Timeline())
+        self.strategy.before_update = _refuse_early_update
+        #: The modules, optimizers and schedulers, and the loop's position.
+        self.state = TrainState(Components(self.strategy, None, []), config, seed)
+        self.loader: DataLoader[Any] | None = None
+        #: The objects that are restored whole.
+        self.others: list[Any] = []
+        #: `trial.state`.
+        self.values: dict[str, Any] = {}
+        self.is_built = False
+
+    @property
+    def stateful(self) -> list[Any]:
+        strategy = self.strategy
+        return [*strategy.models, *strategy.optimizers, *self.state.schedulers, *self.others]
+
+    def add(self, thing: Any) -> None:
+        """Collective."""
+        if thing is None or any(thing is each for each in (*self.stateful, self.loader)):
+            return
+        if isinstance(thing, nn.Module):
+            self._add_module(thing)
+        elif isinstance(thing, Optimizer):
+            self.strategy.add_optimizer(thing)
+        elif isinstance(thing, LRScheduler):
+            self.state.schedulers.append(thing)
+        elif isinstance(thing, DataLoader):
+            if self.loader is not None:
+                raise mistake(
+                    "prepare takes one loader, the one to train on. Give a validation or test "
+                    "loader to trial.prepare_eval."
+                )
+            self.loader = thing
+        elif has_state(thing):
+            self.others.append(thing)
+        else:
+            raise mistake(
+                f"prepare cannot take a {type(thing).__name__}. Give it modules, optimizers, "
+                "schedulers, a DataLoader, and objects with state_dict() and load_state_dict(), "
+                "each as an argument of its own. Keep plain values in trial.state."
+            )
+
+    def finish_building(self) -> None:
+        """Collective. Takes the objects as they are now for what the config builds."""
+        strategy = self.strategy
+        if strategy.optimizers and not strategy.models:
+            raise mistake("An optimizer was prepared, but no model. Give it to trial.prepare too.")
+        for optimizer in strategy.optimizers:
+            if optimizer.state and is_stock(optimizer) and self.comm.device.type != "cpu":
+                # Adagrad makes its state as it is built, which may be before the model has moved.
+                optimizer.load_state_dict(optimizer.state_dict())
+        strategy.set_up_optimizers(strategy.optimizers)
+        self.state.finish_building("manual")
+        self.is_built = True
+
+    def share_buffers(self) -> None:
+        """Collective."""
+        if self.is_built:
+            self.strategy.buffers.share(self.comm)
+        else:
+            self.comm.gather(None)
+
+    def _add_module(self, module: nn.Module) -> None:
+        refuse_wrapped(module)
+        if any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers()))):
+            raise mistake(
+                "The model has lazy layers whose shapes are unknown. Call it once on a sample "
+                "batch before preparing it."
+            )
+        replicate([module], self.comm.at("prepare()"))
+        # A stock loss learns nothing, and its class weights may be a hyperparameter.
+        if not (is_stock(module) and isinstance(module, torch.nn.modules.loss._Loss)):
+            self.strategy.models.append(module)
+
+    def _moment(self) -> tuple[int, int]:
+        return self.state.position.epoch, self.state.position.global_step
+
+
+def has_state(thing: Any) -> bool:
+    # On the class, since a config library's object answers to any name.
+    return all(callable(getattr(type(thing), n, None)) for n in ("state_dict", "load_state_dict"))
+
+
+def refuse_wrapped(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            raise mistake(
+                f"The model is in a {type(module).__name__}. Remove the line that wraps it, and "
+                "prepare the bare module: its gradients are averaged for you."
+            )
+
+
+def _refuse_early_update(index: int) -> None:
+    raise mistake(
+        "A prepared optimizer steps before the trial's loop, where nothing can be restored. Count "
+        "with `for epoch in trial.epochs(n)` or `for step in trial.steps(n)` in place of range."
+    )

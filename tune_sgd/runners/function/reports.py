@@ -1,0 +1,152 @@
+"""Reducing what the function reports over the ranks, and merging it into the next result."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tune_sgd.errors import SettingsError, warn
+from tune_sgd.metrics import flat_items, merge_loop_results, plain
+from tune_sgd.runners.function.lockstep import Lockstep
+from tune_sgd.runners.function.user_code import mistake, user_line
+
+#: Tune or the trial would overwrite these, or act on them.
+_RESERVED = ("config", "diverged", "done", "training_iteration", "trial_id")
+#: The training batches and samples that a rank has taken.
+_Taken = tuple[int, int]
+
+
+@dataclass
+class Counts:
+    """The samples that this rank has taken, which weigh its metrics."""
+
+    trained: _Taken = (0, 0)
+    #: For each key, `trained` at its last two reports.
+    marks: dict[str, tuple[_Taken, _Taken]] = field(default_factory=dict)
+    #: By evaluation loader, since the last training batch.
+    evaluated: dict[int, int] = field(default_factory=dict)
+    #: Whether a report has used `evaluated`, so that the next pass starts a new count.
+    is_reported: bool = False
+
+    def add_training(self, samples: int) -> None:
+        self.trained = self.trained[0] + 1, self.trained[1] + samples
+        self.evaluated = {}
+
+    def begin_evaluation(self, loader: int) -> None:
+        if self.is_reported:
+            self.evaluated, self.is_reported = {}, False
+        self.evaluated[loader] = 0
+
+    def trained_for(self, key: str) -> int:
+        """The training samples since `key` was last asked for."""
+        start, end = self.marks.get(key, ((0, 0), (0, 0)))
+        if end != self.trained:
+            start, end = self.marks[key] = end, self.trained
+        return end[1] - start[1]
+
+
+class Reports:
+    def __init__(self, comm: Lockstep) -> None:
+        self.counts = Counts()
+        #: The reports since the last result, merged.
+        self.pending: dict[str, Any] = {}
+        self._comm = comm
+        #: This rank's own values in the latest report, each with its weight.
+        self._latest: list[tuple[Any, int]] = []
+        self._warned: set[str] = set()
+
+    def add(self, metrics: Mapping[Any, Any]) -> dict[str, Any]:
+        """Collective. Returns the metrics, reduced."""
+        values, counts = _checked(metrics), self.counts
+        evaluated = sum(counts.evaluated.values())
+        own = {
+            key: (value, counts.trained_for(key) if key.startswith("train") else evaluated)
+            for key, value in values.items()
+        }
+        gathered = self._comm.at("report()").gather((own, [*counts.evaluated.values()]))
+        ranks, loaders = zip(*gathered, strict=True)
+        if any(rank.keys() != own.keys() for rank in ranks):
+            raise mistake(
+                f"The ranks reported different keys: {[sorted(rank) for rank in ranks]}. Report "
+                "the same ones on every rank."
+            )
+        self._check_loaders(loaders)
+        reduced = {key: self._reduced(key, [rank[key] for rank in ranks]) for key in own}
+        self._latest, counts.is_reported = [*own.values()], True
+        # A copy, since the caller may change what it is given.
+        self.pending.update(plain(reduced))
+        return reduced
+
+    def reduce(self, metric: Any) -> Any:
+        """Collective. A plateau scheduler's argument, as a report of it gives or would give it."""
+        value, counts = float(plain(metric)), self.counts
+        trained = counts.trained_for(" scheduler")
+        reported = [weight for other, weight in self._latest if other == value]
+        own = value, reported[0] if reported else sum(counts.evaluated.values()) or trained
+        return self._reduced("metric", self._comm.at("scheduler.step()").gather(own))
+
+    def has(self, keys: tuple[str, ...]) -> bool:
+        """Whether something is pending that has these keys."""
+        return bool(self.pending) and by_tune_name(self.pending).keys() >= set(keys)
+
+    def _reduced(self, key: str, ranks: list[tuple[Any, int]]) -> Any:
+        values = [value for value, _ in ranks]
+        if all(type(value) is int for value in values) and len(set(values)) > 1:
+            self._warn_once(
+                key,
+                f"{key!r} looks like a count of each rank's own ({values}), but is averaged over "
+                "the ranks. Report a mean, or add up trial.gather(torch.tensor(count)).",
+            )
+        try:
+            return merge_loop_results([({key: value}, weight) for value, weight in ranks])[key]
+        except SettingsError:
+            raise mistake(
+                f"{key!r} has another shape on each rank, so it cannot be averaged. If it has a "
+                "row for each sample, join the ranks' rows with trial.gather."
+            ) from None
+
+    def _check_loaders(self, ranks: tuple[list[int], ...]) -> None:
+        first = ranks[0]
+        if any(
+            a * sum(other) != b * sum(first)
+            for other in ranks
+            for a, b in zip(first, other, strict=False)
+        ):
+            self._warn_once(
+                " loaders",
+                "This report follows several evaluation loaders, which the ranks share in "
+                "different proportions, so its means are slightly off. Report after each loader.",
+            )
+
+    def _warn_once(self, key: str, message: str) -> None:
+        if key not in self._warned and not self._comm.rank:
+            self._warned.add(key)
+            warn(f"At {user_line()}: {message}")
+
+
+def by_tune_name(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Tune names a value inside a dict by its keys, joined by slashes."""
+    return {
+        "/".join(map(str, key)) if isinstance(key, tuple) else key: value
+        for key, value in flat_items(metrics)
+    }
+
+
+def _checked(metrics: Mapping[Any, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = plain(metrics)
+    for key, value in values.items():
+        if not isinstance(key, str) or key in _RESERVED:
+            fix = "To end the trial, leave the loop." if key == "done" else "Give it another name."
+            raise mistake(f"A metric cannot be named {key!r}. {fix}")
+        if not _is_plain(value):
+            fix = "Leave it out: checkpoints are saved for you." if key == "checkpoint" else ""
+            raise mistake(
+                f"{key!r} is a {type(value).__name__}, which cannot be reported. "
+                + (fix or "Give numbers, tensors or strings, alone or in lists and dicts.")
+            )
+    return values
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, int | float | str)

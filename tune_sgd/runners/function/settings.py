@@ -1,0 +1,38 @@
+"""The function runner's settings. They import no torch, since the coordinator reads them."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from tune_sgd.metrics import is_number
+from tune_sgd.settings import checks
+from tune_sgd.settings.declaration import borrowed, setting
+from tune_sgd.settings.groups import DataSettings, PoolSettings, RunSettings, TrialSettings
+
+#: In the result of a function that has returned, if the trial's last row already says all.
+NOTHING_NEW = "tune_sgd_nothing_new"
+
+
+def _check_worst(name: str, value: Any) -> dict[str, float]:
+    table = checks.check_dict(name, value)
+    if not all(isinstance(k, str) and is_number(v) and math.isfinite(v) for k, v in table.items()):
+        raise checks.refuse(name, value, "Give a finite number for each key, as in {'r2': -1}.")
+    return table
+
+
+@dataclass(frozen=True)
+class FunctionSettings(TrialSettings, PoolSettings, RunSettings):
+    runner = "tune_sgd.runners.function.runner:FunctionRunner"
+    has_flat_names = False
+
+    train: Callable[..., Any] | None = setting(
+        None, checks.function_of("config", "trial"), code=True, required=True
+    )
+    """``f(config, trial)``, which every replica runs."""
+    _: KW_ONLY
+    worst: Mapping[str, float] | None = setting(None, _check_worst, shown="by the key's name")
+    """What a diverged trial reports for each key."""
+    data_seed: int = borrowed(DataSettings, "data_seed")
+    shard_data: bool = borrowed(DataSettings, "shard_data")
+    validation_samples: int | None = borrowed(DataSettings, "validation_samples")

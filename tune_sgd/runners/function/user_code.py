@@ -1,0 +1,35 @@
+"""Looking at the user's code that is calling, to name its line in a message."""
+
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+from tune_sgd.errors import SettingsError
+
+_LIBRARIES = {"tune_sgd", "torch", "ray", "tqdm", "contextlib", "threading", "warnings"}
+Frames = Iterable[tuple[FrameType, int]]
+
+
+def user_frames(frames: Frames | None = None) -> Iterator[tuple[FrameType, int]]:
+    """The user's frames with their line numbers, innermost first. By default, the callers'."""
+    for frame, line in traceback.walk_stack(sys._getframe()) if frames is None else frames:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            yield frame, line
+
+
+def user_line(frames: Frames | None = None) -> str:
+    """Such as "train.py:31, `optimizer.step()`"."""
+    for frame, number in user_frames(frames):
+        # A function that was pickled by value may have lost its file's name, but not its module's.
+        path = frame.f_code.co_filename
+        path = frame.f_globals.get("__file__", path) if path.startswith("<") else path
+        place, line = f"{os.path.basename(path)}:{number}", linecache.getline(path, number).strip()
+        return f"{place}, `{line}`" if line else place
+    return "the function's end"
+
+
+def mistake(message: str) -> SettingsError:
+    return SettingsError(f"At {user_line()}: {message}")
