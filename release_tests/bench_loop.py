@@ -1,6 +1,6 @@
 """A step of the user's own loop beside the operator's, on the Fashion-MNIST MLP.
 
-The two take turns, an epoch each, and ratios are taken within each round.
+The two take turns, 50 steps each, and ratios are taken within each round.
 """
 
 import statistics
@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from tests.trials import Trials, spec_of
 from tune_sgd.runners.operator.settings import OperatorSettings
 
-ROUNDS = 21
+ROUNDS, STEPS = 101, 50
 BATCH = 64
 
 
@@ -35,14 +35,13 @@ def train(config, trial):
     model, loader = make_model(config), DataLoader(trial.cached(load), BATCH, shuffle=True)
     model, optimizer, loader = trial.prepare(model, make_optimizer(model, config), loader)
     for _ in trial.epochs():
-        total = 0.0
         for images, labels in loader:
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(images), labels)
             loss.backward()
             optimizer.step()
-            total += loss.item()
-        trial.report(train_loss=total / len(loader))
+            if (trial.global_step + 1) % STEPS == 0:
+                trial.report(train_loss=loss)
 
 
 def contest(workers, backend):
@@ -53,6 +52,7 @@ def contest(workers, backend):
         optimizer_creator=make_optimizer,
         loss_creator=nn.CrossEntropyLoss,
         batch_size=BATCH,
+        steps_per_iteration=STEPS,
         num_workers=workers,
         backend=backend,
     )
@@ -62,7 +62,7 @@ def contest(workers, backend):
     finally:
         for each in both:
             each.close()
-    times = [[1000 * BATCH / row["samples_per_s"] for row in rows] for rows in rounds]
+    times = [[1000 * row["time_train_s"] / STEPS for row in rows] for rows in rounds]
     ratio = statistics.median(function / operator for operator, function in times)
     return [workers, backend, *map(statistics.median, zip(*times, strict=True)), ratio]
 

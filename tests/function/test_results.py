@@ -115,6 +115,20 @@ def test_a_diverged_trial_reports_the_worst_to_its_end(trials):
         assert math.isnan(row["other"])
 
 
+def test_a_threads_own_switches_do_not_reach_the_next_trial(trials):
+    def train(config, trial):
+        own = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.empty(0).device.type
+        for _ in trial.epochs():
+            trial.report(switches=str(own))
+            torch.set_grad_enabled(False)
+            torch.set_autocast_enabled("cpu", True)
+            torch.set_default_device("meta")
+
+    assert [trials.of(train).rows(1)[0]["switches"] for _ in range(2)] == [
+        "(True, False, 'cpu')"
+    ] * 2
+
+
 def test_each_ranks_own_state_comes_back(trials):
     def train(config, trial):
         trial.state.setdefault("total", torch.zeros(()))

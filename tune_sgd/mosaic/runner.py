@@ -18,7 +18,7 @@ from tune_sgd.mosaic.quiet_import import composer
 from tune_sgd.mosaic.restore import RestoreCallback
 from tune_sgd.mosaic.settings import ComposerSettings
 from tune_sgd.runners.base import Runner
-from tune_sgd.runners.paused_thread import PausedThread
+from tune_sgd.runners.paused_thread import LoopThread, PausedThread
 from tune_sgd.seeding import seed_all
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.ddp import exchange_evenly
@@ -30,7 +30,11 @@ class _Fit:
     """One Trainer, and its `fit()` in a thread."""
 
     def __init__(
-        self, spec: RunSpec[ComposerSettings], saved: dict[str, Any] | None, comm: Communicator
+        self,
+        spec: RunSpec[ComposerSettings],
+        saved: dict[str, Any] | None,
+        comm: Communicator,
+        thread: LoopThread,
     ) -> None:
         config = spec.load_config()
         self.comm = comm
@@ -40,7 +44,7 @@ class _Fit:
         self.keys = dict.fromkeys([*_log_keys(config), *(saved["metric_keys"] if saved else ())])
         self.diverged = bool(saved and saved["diverged"])
         self._interval = spec.settings.report_interval
-        self._thread = PausedThread(lambda: self.trainer.fit(), comm.device)
+        self._thread = PausedThread(lambda: self.trainer.fit(), comm.device, thread)
         self._restore = RestoreCallback(config, saved)
         callbacks = [self._restore, PauseCallback(self._interval, self._thread.pause)]
         # Trainer(seed=...) comes too late for the model.
@@ -126,12 +130,16 @@ class ComposerRunner(Runner[ComposerSettings]):
     checkpoint_fields = ("composer",)
     _fit: _Fit | None = None
 
+    def __init__(self, comm: Communicator) -> None:
+        super().__init__(comm)
+        self._thread = LoopThread()
+
     def set_up(self, spec: RunSpec[ComposerSettings], state: dict[str, Any] | None) -> None:
         # An actor has these already. A replica in the calling process does not.
         for name, value in RankInfo().environment().items():
             os.environ.setdefault(name, value)
         self.tear_down()
-        self._spec, self._fit = spec, _Fit(spec, state, self.comm)
+        self._spec, self._fit = spec, _Fit(spec, state, self.comm, self._thread)
 
     def iterate(self) -> dict[str, Any]:
         assert self._fit is not None, "set_up comes first"
@@ -150,7 +158,7 @@ class ComposerRunner(Runner[ComposerSettings]):
             fit.close()
 
     def loop_thread(self) -> int | None:
-        return self._fit._thread.ident if self._fit else None
+        return self._thread.ident
 
     def detach(self) -> None:
         # Composer's DDP cannot move to another group. A trial builds again after any such change.

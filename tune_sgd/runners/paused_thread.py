@@ -2,35 +2,53 @@
 
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 
 import torch
+
+from tune_sgd.training.switches import Switches
+
+_Jobs = queue.SimpleQueue[Callable[[], None] | None]
 
 
 class Stop(BaseException):
     """Unwinds a loop that will not go on."""
 
 
+class LoopThread:
+    """The thread for a runner's loops, which ends once the runner is gone.
+
+    One serves all trials. glibc would give each new thread another arena, and keep memory in each.
+    """
+
+    def __init__(self) -> None:
+        self.jobs: _Jobs = queue.SimpleQueue()
+        thread = threading.Thread(target=_serve, args=(self.jobs,), daemon=True)
+        thread.start()
+        self.ident = thread.ident
+        weakref.finalize(self, self.jobs.put, None)
+
+
 class PausedThread:
     """The loop calls `pause` at each result. It and its caller never run at the same time."""
 
-    def __init__(self, loop: Callable[[], object], device: torch.device) -> None:
-        self._thread = threading.Thread(target=self._run, args=(loop, device), daemon=True)
-        self.is_stopping = False
+    def __init__(
+        self, loop: Callable[[], object], device: torch.device, thread: LoopThread
+    ) -> None:
+        self._loop, self._device, self._jobs = loop, device, thread.jobs
+        self._has_started = self._is_stopping = False
         #: To the loop: whether to go on. From it: whether it has ended, or its error.
         self._go_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[bool | BaseException] = queue.SimpleQueue()
 
-    @property
-    def ident(self) -> int | None:
-        return self._thread.ident
-
     def advance(self) -> bool:
         """Runs the loop up to its next pause. Returns whether it has ended instead."""
-        if self._thread.ident is None:
-            self._thread.start()
-        else:
+        if self._has_started:
             self._go_on.put(True)
+        else:
+            self._has_started = True
+            self._jobs.put(self._run)
         if isinstance(ended := self._ended.get(), BaseException):
             raise ended
         return ended
@@ -43,23 +61,34 @@ class PausedThread:
 
     def check(self) -> None:
         """Goes on unwinding a loop that was stopped, but caught that with a bare `except`."""
-        if self.is_stopping:
+        if self._is_stopping:
             raise Stop
 
     def stop(self) -> None:
         """Unwinds the loop, so that its `finally` blocks run, and waits for that."""
-        self.is_stopping = True
-        if self._thread.ident is not None:
-            self._go_on.put(False)
-            self._thread.join()
+        self._is_stopping = True
+        self._go_on.put(False)
+        self._jobs.put((is_free := threading.Event()).set)
+        is_free.wait()
 
-    def _run(self, loop: Callable[[], object], device: torch.device) -> None:
+    def _run(self) -> None:
+        # Some of torch's switches are the thread's own, so the replica cannot put those back.
+        switches = Switches()
         try:
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            loop()
+            try:
+                if self._device.type == "cuda":
+                    torch.cuda.set_device(self._device)
+                self._loop()
+            finally:
+                switches.restore()
             self._ended.put(True)
         except Stop:
             pass
         except BaseException as error:
             self._ended.put(error)
+
+
+def _serve(jobs: _Jobs) -> None:
+    while job := jobs.get():
+        job()
+        del job  # It holds the whole run.

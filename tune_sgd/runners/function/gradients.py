@@ -26,7 +26,6 @@ class _Part(NamedTuple):
     samples: int
     declared: Weight | None
     terms: list[tuple[str, float]] | None
-    loss: float
     kinds: bytes
     is_unsynced: bool
 
@@ -49,7 +48,8 @@ class Gradients:
             "Before each backward(), tell trial.loss_weight(n)",
             "Use reduction='mean', or call trial.loss_weight('sum') before each backward().",
         )
-        self._judged: list[Any] = []
+        #: The last pass that was found sound, and its weights. Most passes are like the last.
+        self._sound: tuple[Any, list[_Part], list[float]] = None, [], []
         #: A loss that cannot be averaged, and the gradients that it made. It is an error only if
         #: they train something: an adversarial input may come from any loss.
         self._fault: tuple[SettingsError, list[tuple[torch.Tensor, Any]]] | None = None
@@ -125,12 +125,15 @@ class Gradients:
             1 if batch is None else batch.samples,
             declared,
             None if terms is None else as_numbers(terms),
-            math.nan if loss is None else loss.item(),
             kinds_of(fresh),
             strategy.is_unsynced,
         )
-        parts = [_Part(*each) for each in self._comm.at("backward()").gather(own)]
-        weights = _weights(parts)
+        value = math.nan if loss is None else loss.item()
+        ranks, losses = zip(*self._comm.at("backward()").gather((own, value)), strict=True)
+        known, parts, weights = self._sound
+        if ranks != known:
+            parts = [_Part(*each) for each in ranks]
+            weights = _weights(parts)
         total = 1.0 if declared == "sum" else sum(weights)
         share = weights[self._comm.rank] / total
         if self.no_sync:
@@ -140,24 +143,24 @@ class Gradients:
             strategy.add_averaged(fresh, share, [part.kinds for part in parts])
             # Running statistics too, since the loop may evaluate at any moment.
             strategy.buffers.share_known(self._comm)
-        self._judge(parts, weights)
+        if ranks != known and self._is_sound(parts, weights):
+            self._sound = ranks, parts, weights
         if loss is not None and declared != "sum" and not call.retains_graph:
             # So that the loop logs, and branches on, what one process would have computed.
-            mean = sum(w * part.loss for w, part in zip(weights, parts, strict=True) if w) / total
-            loss.data.copy_(torch.tensor(mean, dtype=torch.float64))
+            loss.data.fill_(sum(w * v for w, v in zip(weights, losses, strict=True) if w) / total)
 
-    def _judge(self, parts: Sequence[_Part], weights: Sequence[float]) -> None:
+    def _is_sound(self, parts: Sequence[_Part], weights: Sequence[float]) -> bool:
         counted = [(p.samples, w, p.terms) for p, w in zip(parts, weights, strict=True) if w]
-        if counted == self._judged or any(terms is None for *_, terms in counted):
-            return
         try:
-            self._check.judge(counted)
-            self._judged = counted
+            if all(terms is not None for *_, terms in counted):
+                self._check.judge(counted)
         except SettingsError as error:
             if not self._strategy.optimizers:
                 raise mistake(str(error)) from None
             reached = zip(self._strategy.parameters, parts[0].kinds, strict=True)
             self._fault = mistake(str(error)), [(p, p.grad) for p, kind in reached if kind]
+            return False
+        return True
 
     def _faulty(self) -> set[torch.Tensor]:
         """The parameters whose gradients still hold a part from the loss that was refused."""

@@ -13,10 +13,9 @@ from tune_sgd.runners.function.loop import Hooks, Loop
 from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.runners.function.results import Results
 from tune_sgd.runners.function.settings import FunctionSettings
-from tune_sgd.runners.paused_thread import PausedThread
+from tune_sgd.runners.paused_thread import LoopThread, PausedThread
 from tune_sgd.settings.groups import DataSettings
 from tune_sgd.settings.spec import RunSpec
-from tune_sgd.training.switches import forget_compiled_code
 
 
 class _Call(Hooks):
@@ -30,6 +29,7 @@ class _Call(Hooks):
         saved: dict[str, Any] | None,
         group: Communicator,
         cache: Cache,
+        thread: LoopThread,
     ) -> None:
         settings, config = spec.settings, spec.load_config()
         prepared = Prepared(group, saved["seed"] if saved else spec.seed, split_config(config))
@@ -48,7 +48,7 @@ class _Call(Hooks):
             section.load_values(prepared, saved)
         train = spec.load_code()["train"]
         trial = TrialContext._of(self.loop, cache, spec.trial.folder)
-        self.thread = PausedThread(lambda: self._run(train, config, trial), group.device)
+        self.thread = PausedThread(lambda: self._run(train, config, trial), group.device, thread)
 
     def advance(self) -> None:
         self.has_returned = self.has_returned or self.thread.advance()
@@ -108,10 +108,10 @@ class FunctionRunner(Runner[FunctionSettings]):
 
     def __init__(self, comm: Communicator) -> None:
         super().__init__(comm)
-        self._cache = Cache()
+        self._cache, self._thread = Cache(), LoopThread()
 
     def set_up(self, spec: RunSpec[FunctionSettings], state: dict[str, Any] | None) -> None:
-        self._spec, self._call = spec, _Call(spec, state, self.comm, self._cache)
+        self._spec, self._call = spec, _Call(spec, state, self.comm, self._cache, self._thread)
         self._call.advance()
         self._cache.drop_unused()
 
@@ -129,7 +129,6 @@ class FunctionRunner(Runner[FunctionSettings]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.tear_down()
-        forget_compiled_code()
         self.set_up(self._spec, state)
 
     def tear_down(self) -> None:
@@ -151,4 +150,4 @@ class FunctionRunner(Runner[FunctionSettings]):
             self._call.comm.group = comm
 
     def loop_thread(self) -> int | None:
-        return self._call.thread.ident if self._call else None
+        return self._thread.ident
