@@ -13,20 +13,6 @@ from tune_sgd.analysis.records import Attempt, Checkpoint, config_frame, origin_
 from tune_sgd.errors import SettingsError, TuneSGDError
 from tune_sgd.metrics import mode_by_name
 
-#: Words that can turn a metric's direction round, as in "accuracy_drop".
-_UNSURE = {
-    "neg",
-    "negative",
-    "drop",
-    "gap",
-    "diff",
-    "delta",
-    "gain",
-    "reduction",
-    "std",
-    "minus",
-    "inv",
-}
 _BOOKKEEPING = ("pid", "timestamp", "iterations_since_restore", "time_since_restore", "seed")
 
 
