@@ -32,6 +32,7 @@ setup(
     ],
     extras_require={
         "mosaic": ["composer>=0.32,<0.33"],
+        "optuna": ["optuna>=4", "scikit-learn>=1.4"],
         "test": TEST,
         "dev": [
             *TEST,

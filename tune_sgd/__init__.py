@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 from tune_sgd.errors import CheckpointError, ReplicaError, SettingsError, TuneSGDError
 
 if TYPE_CHECKING:
-    from tune_sgd.analysis.experiment import load_experiment
+    from tune_sgd.analysis.experiment import Experiment, load_experiment
     from tune_sgd.checkpoint import load_model
     from tune_sgd.distributed_sgd import DistributedSGD
     from tune_sgd.runners.function.context import TrialContext
+    from tune_sgd.sweeps.front import sweep
     from tune_sgd.trainer import PyTorchTrainer
     from tune_sgd.training.operator import TrainingOperator
     from tune_sgd.trial.function import as_trainable
@@ -22,11 +23,12 @@ __version__ = "0.1.0"
 __all__ = ["CheckpointError", "ReplicaError", "SettingsError", "TuneSGDError"]
 __all__ += ["DistributedSGD", "PyTorchTrainable", "PyTorchTrainer", "TrainingOperator"]
 __all__ += ["PopulationBasedTraining", "load_experiment", "load_model", "loggers"]
-__all__ += ["TrialContext", "as_trainable"]
+__all__ += ["Experiment", "TrialContext", "as_trainable", "sweep"]
 
 # Imported on first use: torch and ray.tune take seconds, and most processes need only one of them.
 _HOMES = {
     "DistributedSGD": "distributed_sgd",
+    "Experiment": "analysis.experiment",
     "PopulationBasedTraining": "trial.pbt",
     "PyTorchTrainable": "trial.pytorch",
     "PyTorchTrainer": "trainer",
@@ -36,6 +38,7 @@ _HOMES = {
     "load_experiment": "analysis.experiment",
     "load_model": "checkpoint",
     "loggers": "trial.loggers",
+    "sweep": "sweeps.front",
 }
 
 

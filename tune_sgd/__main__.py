@@ -1,16 +1,18 @@
 """The tune-sgd command."""
 
 import argparse
+import contextlib
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from tune_sgd import __version__
 from tune_sgd.errors import TuneSGDError
-from tune_sgd.files import replacing
 
 _PRINTED_ROWS = 20
+_WATCH_S = 5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--metric", help="default: the sweep's own, else val_loss")
     report.add_argument("--mode", choices=["min", "max"], help="default: by the metric's name")
     report.add_argument("--output", type=Path, metavar="FILE", help="default: DIR/report.html")
+    report.add_argument("--watch", action="store_true", help="keep the page current until Ctrl-C")
     export.add_argument("output", type=Path, metavar="FILE", help="ending in .csv or .parquet")
     return parser
 
@@ -61,9 +64,20 @@ def _report(args: argparse.Namespace) -> None:
         print(hint)
     beside = sweep.folder.path_of("report.html")
     args.output = args.output or (beside if isinstance(beside, Path) else Path("report.html"))
-    with replacing(args.output) as partial:
-        partial.write_text(report.page(sweep, goal), encoding="utf-8", errors="replace")
-    print(f"Report: {args.output}")
+    report.write(sweep, goal, args.output, _WATCH_S if args.watch else None)
+    print(f"Report: {args.output}", flush=True)
+    if not args.watch:
+        return
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(_WATCH_S)
+            before, sweep = sweep, Sweep(Folder(args.folder))
+            if not sweep.trials.equals(before.trials):
+                goal = report.goal_of(sweep, args.metric, args.mode)
+                report.write(sweep, goal, args.output, _WATCH_S)
+                print(f"Updated: {len(sweep.trials)} trials, {len(sweep.rows)} results", flush=True)
+    # A page that nothing updates should stop reloading.
+    report.write(sweep, goal, args.output)
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -19,11 +19,14 @@ from tune_sgd.timeline import write_chrome_trace
 
 class BaseTrainer(Generic[RunnerT]):
     def __init__(self, group: Any, source: SettingsSource, replicas_per_machine: int = 1) -> None:
-        self._replicas_per_machine = replicas_per_machine
-        source = source.serialize(self._launcher_class().serialized)
-        spec = resolve(group, source, default_seed=secrets.randbits(31))
-        self._session: Session[RunnerT] = Session(Pool(self._new_launcher(spec.pool), spec), spec)
+        self._launch(group, [source], replicas_per_machine)
         self._session.start()
+
+    def _launch(self, group: Any, sources: list[SettingsSource], replicas_per_machine: int) -> None:
+        self._replicas_per_machine = replicas_per_machine
+        sources = [each.serialize(self._launcher_class().serialized) for each in sources]
+        spec = resolve(group, *sources, default_seed=secrets.randbits(31))
+        self._session: Session[RunnerT] = Session(Pool(self._new_launcher(spec.pool), spec), spec)
 
     @contextmanager
     def timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:

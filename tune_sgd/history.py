@@ -19,6 +19,8 @@ GOAL_KEY = "tune_sgd_goal"
 #: Beside a checkpoint: the attempt and iteration that it was saved from.
 ORIGIN_FILE = "origin.json"
 
+#: The keys of a trial's config that only group settings or hyperparameters.
+GROUPS = ("config", "tune_sgd", "trainer_init_config")
 #: The key that marks a line which is not a result.
 EVENT = "__event__"
 _TUPLE = "__tuple__"
@@ -108,7 +110,7 @@ def hyperparameters(config: Mapping[str, Any], prefix: str = "") -> dict[str, An
     flat = {}
     for key, value in config.items():
         if isinstance(value, Mapping):
-            groups = not prefix and key in ("config", "tune_sgd", "trainer_init_config")
+            groups = not prefix and key in GROUPS
             flat.update(hyperparameters(value, "" if groups else f"{prefix}{key}/"))
         else:
             flat[f"{prefix}{key}"] = value.tolist() if isinstance(value, np.ndarray) else value

@@ -199,6 +199,13 @@ def loss_diverged(loss: Any) -> bool:
     return is_number(loss) and not abs(loss) < WORST_LOSS
 
 
+def score_of(result: Mapping[str, Any], metric: str) -> float | None:
+    """The metric's value, unless it is not finite or the result is a diverged trial's."""
+    value: Any = result.get(metric)
+    is_valid = is_number(value) and math.isfinite(value) and not result.get("diverged")
+    return float(value) if is_valid else None
+
+
 def is_score(key: str) -> bool:
     """Whether a diverged trial's result holds a sentinel value under this key."""
     counts = ("train_samples", "train_batches", "val_samples")

@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import io
 import os
+import pickle
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from tune_sgd.base_trainer import BaseTrainer
 from tune_sgd.errors import SettingsError
@@ -50,14 +52,34 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
         loss_creator: Creator | None = None,
         **settings: Any,
     ) -> None:
-        for name in declarations(OperatorSettings).keys() - declarations(TrainerSettings).keys():
-            if name in settings:
-                raise SettingsError(
-                    f"{name}={settings[name]!r} is for trials only. Leave it out, or pass it to "
-                    "PyTorchTrainer.as_trainable."
-                )
+        _refuse_trial_settings(settings)
         creators = (model_creator, data_creator, optimizer_creator, loss_creator)
         super().__init__(OperatorSettings, _source(creators, settings))
+
+    @classmethod
+    def _of_trial(
+        cls, trainable: Any, config: dict[str, Any], settings: dict[str, Any], saved: Path | bytes
+    ) -> Self:
+        """One that goes on from a trial's checkpoint. `settings` replace the trial's."""
+        if getattr(trainable, "_settings_class", None) is not OperatorSettings:
+            raise SettingsError(
+                "best_trainer needs the sweep's trainable from PyTorchTrainer.as_trainable. For a "
+                "function or a framework's trainer, use best_model."
+            )
+        _refuse_trial_settings(settings)
+        if "num_workers" in settings:
+            settings = {"min_workers": None, **settings}
+        bound = SettingsSource(OperatorSettings, trainable._bound.values)
+        own = SettingsSource.from_keywords(OperatorSettings, settings)
+        trainer = cls.__new__(cls)
+        sources = [bound, SettingsSource.from_trial_config(OperatorSettings, config), own]
+        trainer._launch(OperatorSettings, sources, replicas_per_machine=1)
+        try:
+            trainer._session.load(saved)
+        except BaseException:
+            trainer.shutdown(force=True)
+            raise
+        return trainer
 
     @staticmethod
     @function_taking(OperatorSettings)
@@ -100,13 +122,47 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
             result = self._session.change(lambda runner: runner.loop.validate(*args))[0]
         return {**result, "restarts": self._session.restarts}
 
+    def evaluate(self, data: Any, *, info: Info = None) -> dict[str, Any]:
+        """Validation's metrics on other data, with the prefix `test_`. It changes nothing.
+
+        Args:
+            data: A `Dataset`, `IterableDataset` or `DataLoader`. Every sample counts once.
+            info: Passed to the operator's hooks.
+        """
+        sent = self._launcher_class().serialized.of(data, "data")
+        _, given = _loop_arguments(None, info)
+        with progress_bar(self._session.pool, "evaluate"):
+            return self._session.read(lambda runner: runner.evaluate(sent, given))[0]
+
+    def predict(self, data: Any) -> Any:
+        """The outputs of the operator's `predict_batch`, joined in the data's order, on the CPU.
+
+        Args:
+            data: A tensor of inputs, or data as for `evaluate`. Targets may be left out. A
+                loader's `shuffle` and `drop_last` are ignored.
+        """
+        from tune_sgd.data.splitting import Cursor
+        from tune_sgd.training import prediction
+
+        sent = self._launcher_class().serialized.of(data, "data")
+        outputs: list[Any] = []
+        cursor: Cursor | None = Cursor()
+        while (start := cursor) is not None:
+            replies = self._session.read(lambda r: r.predict(sent, start, prediction.CHUNK_BYTES))
+            chunks = [pickle.loads(reply) for reply in replies]
+            outputs += prediction.in_order(chunks)
+            cursor = chunks[0].cursor
+        if not outputs:
+            raise SettingsError("The prediction data gave no batch. Give at least one sample.")
+        return prediction.joined(outputs)
+
     def update_scheduler(self, metric: float | None = None) -> None:
         """Steps the schedulers, under `scheduler_step_freq="manual"`."""
         number = None if metric is None else float(metric)
         self._session.change(lambda runner: runner.update_scheduler(number))
 
     def get_model(self) -> Any:
-        """What `model_creator` returns, built here on the CPU, with the trained weights."""
+        """What `model_creator` returns, built here on the CPU, with `inference_model`'s weights."""
         from tune_sgd.checkpoint.models import build_model
 
         creator = self._session.spec.load_code()["model_creator"]
@@ -175,6 +231,15 @@ def _source(creators: tuple[Creator | None, ...], settings: Mapping[str, Any]) -
     names = ("model_creator", "data_creator", "optimizer_creator", "loss_creator")
     keywords = {**dict(zip(names, creators, strict=True)), **settings}
     return SettingsSource.from_keywords(OperatorSettings, keywords)
+
+
+def _refuse_trial_settings(settings: Mapping[str, Any]) -> None:
+    for name in declarations(OperatorSettings).keys() - declarations(TrainerSettings).keys():
+        if name in settings:
+            raise SettingsError(
+                f"{name}={settings[name]!r} is for trials only. Leave it out, or pass it to "
+                "PyTorchTrainer.as_trainable."
+            )
 
 
 def _loop_arguments(num_steps: Any, info: Any) -> tuple[int | None, dict[str, Any]]:

@@ -33,7 +33,7 @@ class Untouched:
 
     epochs = range
     no_sync = contextlib.nullcontext
-    prepare_eval = gather = loss_weight = staticmethod(lambda value: value)
+    prepare_eval = prepare_inference = gather = loss_weight = staticmethod(lambda value: value)
 
 
 def untouched(train, **config):

@@ -1,5 +1,7 @@
 """Loops of many shapes: against the untouched script, and resumed against unbroken."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 from tests import toys
 from tests.function import scripts
 from tune_sgd import TrialContext, load_model
+from tune_sgd.checkpoint.file import read
 
 
 def reported(rows):
@@ -183,6 +186,57 @@ def test_gather_joins_uneven_rows_and_a_small_or_streamed_loader_is_read_whole(t
     (row,) = trials.of(train, 3).rows()
     expected = {k: v for each in scripts.untouched(train).reports for k, v in each.items()}
     assert {key: row[key] for key in expected} == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_scaled_loss_and_a_mean_over_tokens_are_reported_as_one_process_does(trials):
+    def train(config, trial):
+        model = trial.prepare(toys.classifier({}))
+        loader, validation = scripts.loaders(config, trial)
+        for _ in trial.epochs(1):
+            scaled = summed = 0
+            for inputs, target in itertools.islice(loader, 5):
+                loss = functional.cross_entropy(model(inputs), target, ignore_index=0)
+                (loss / 3 * 2).backward()
+                total = model(inputs).square().sum()
+                (total / len(inputs)).backward()
+                scaled, summed = scaled + loss.item(), summed + total.item() / len(inputs)
+            total = tokens = 0
+            for inputs, target in validation:
+                each = functional.cross_entropy(
+                    model(inputs), target, ignore_index=0, reduction="none"
+                )
+                total, tokens = total + each.sum().item(), tokens + (target != 0).sum().item()
+                trial.loss_weight((target != 0).sum())
+            trial.report(train_scaled=scaled, train_summed=summed, val_loss=total / tokens)
+
+    (expected,), (row,) = scripts.untouched(train).reports, trials.of(train, 3).rows()
+    assert {key: row[key] for key in expected} == pytest.approx(expected)
+
+
+def test_validation_samples_leave_a_test_set_whole(trials):
+    with pytest.warns(UserWarning, match="first loader only"):
+        row = trials.of(scripts.unfreezing, 0, settings={"validation_samples": 5}).rows()[-1]
+    model = toys.classifier({})
+    model.load_state_dict(read(trials.save())["models"][0])
+    whole = scripts.evaluate(model, DataLoader(toys.points(17, 2, classes=3)))
+    assert row["test_loss"] == pytest.approx(whole["val_loss"])
+
+
+def test_load_model_gives_the_module_for_inference(trials, tmp_path):
+    def train(config, trial):
+        model, optimizer, loader, _ = scripts.parts(config, trial)
+        average = trial.prepare(torch.optim.swa_utils.AveragedModel(model))
+        trial.prepare_inference(average.module)
+        for _ in trial.epochs(3):
+            scripts.one_epoch(model, optimizer, loader)
+            average.update_parameters(model)
+            trial.report(score=1)
+
+    trials.of(train).rows(1)
+    trials.of(train, saved=trials.save()).rows()
+    (tmp_path / "saved.pt").write_bytes(trials.save())
+    expected = scripts.untouched(train).modules[1].module
+    toys.assert_close(toys.flat(load_model(tmp_path / "saved.pt", toys.classifier)), expected)
 
 
 def test_validation_samples_are_the_first(trials):

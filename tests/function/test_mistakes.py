@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -302,6 +303,19 @@ def test_state_that_would_be_lost_at_a_resume_gets_a_warning(trials):
     with pytest.warns(UserWarning, match="not prepared") as caught:
         trials.of(train, 0).rows()
     assert [str(each.message)[:24] for each in caught] == ["`average`, a Sequential,"]
+
+
+def test_an_evaluation_by_samples_after_a_loss_over_tokens_gets_a_warning(trials):
+    def train(config, trial):
+        model, _, loader, validation = parts(config, trial)
+        for _, (inputs, target) in trial.steps(3, loader):
+            functional.cross_entropy(model(inputs), target, ignore_index=config["pad"]).backward()
+        with warnings.catch_warnings(record=True) as caught:
+            trial.report(**scripts.evaluate(model, validation))
+        trial.report(said="".join(str(each.message) for each in caught))
+
+    assert "trial.loss_weight(n)" in trials.of(train, pad=0).rows()[0]["said"]
+    assert trials.of(train, pad=-100).rows()[0]["said"] == ""
 
 
 def test_bad_settings_are_refused_by_name():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +13,18 @@ import numpy as np
 import pandas as pd
 
 from tune_sgd import history
+from tune_sgd.analysis import comparing
 from tune_sgd.analysis.folder import Folder
 from tune_sgd.analysis.records import Checkpoint
 from tune_sgd.analysis.sweep import Goal, Sweep, listed
-from tune_sgd.errors import CheckpointError, TuneSGDError
+from tune_sgd.errors import CheckpointError, SettingsError, TuneSGDError
 from tune_sgd.files import CHECKPOINT_FILE
+from tune_sgd.settings.checks import check_count
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from tune_sgd.trainer import PyTorchTrainer
 
 
 def load_experiment(source: Any, storage_filesystem: Any = None) -> Experiment:
@@ -46,6 +50,8 @@ class Experiment:
         self.name = folder.name
         #: A row for each reported result, with its own hyperparameters as `config/<name>`.
         self.history = self._sweep.rows.copy(deep=False)
+        #: Gives a trial's last config with its objects. Only `sweep` has those at hand.
+        self._whole_config: Callable[[str], Mapping[str, Any]] = lambda trial_id: {}
 
     def __repr__(self) -> str:
         trials = len(self._sweep.records.trials)
@@ -56,13 +62,25 @@ class Experiment:
         """A row for each trial: its status, errors, last scores and last hyperparameters."""
         return self._sweep.trials.copy(deep=False)
 
-    def best_config(self, metric: str | None = None, mode: str | None = None) -> dict[str, Any]:
-        """The config of the best row that has a checkpoint.
+    def best_config(
+        self,
+        metric: str | None = None,
+        mode: str | None = None,
+        *,
+        over: str | Sequence[str] | None = None,
+    ) -> dict[str, Any]:
+        """The config of the best row that has a checkpoint, with the settings that were searched.
+
+        With `over`, it is the first config of `summary`, without those hyperparameters.
 
         It warns of each value that the history could not hold as it was: functions, classes and
         other objects are left out, and paths become text.
         """
-        row, _ = self._best(self._sweep.goal(metric, mode), needs_checkpoint=False)
+        goal = self._sweep.goal(metric, mode)
+        if over is None:
+            row, _ = self._best(goal, needs_checkpoint=False)
+        else:
+            row = comparing.summary(self._sweep, goal, over).index[0]
         attempt = self._sweep.attempt_of(row)
         flat = history.hyperparameters(attempt.config)
         lost = {name: value for name, value in flat.items() if _holds(value, history.ObjectName)}
@@ -77,7 +95,50 @@ class Experiment:
             warnings.warn(
                 f"The best config has {texts} as text, not as paths or enums.", stacklevel=2
             )
-        return dict(_without_objects(attempt.config))
+        names = [over] if isinstance(over, str) else over or ()
+        dropped = {name.removeprefix("config/") for name in names}
+        return _without_keys(_without_objects(attempt.config), dropped)
+
+    def summary(
+        self, over: str | Sequence[str], metric: str | None = None, mode: str | None = None
+    ) -> pd.DataFrame:
+        """For each config, the `mean`, `std` and `count` of its trials' best scores, best first.
+
+        Trials that differ only in the hyperparameters `over`, such as "fold", share a config. One
+        that has fewer scores than others comes after them.
+        """
+        table = comparing.summary(self._sweep, self._sweep.goal(metric, mode), over)
+        return table.reset_index(drop=True)
+
+    def importances(
+        self, metric: str | None = None, mode: str | None = None, iteration: int | None = None
+    ) -> pd.Series[float]:
+        """Each hyperparameter's share of the variance of the scores, by Optuna's fANOVA.
+
+        All trials are compared at one `iteration`: by default the last before any was stopped or
+        mutated. A diverged trial counts with the worst score of the others.
+        """
+        iteration = None if iteration is None else check_count("iteration", iteration)
+        return comparing.importances(self._sweep, self._sweep.goal(metric, mode), iteration)
+
+    def best_trainer(
+        self, trainable: Any, metric: str | None = None, mode: str | None = None, **settings: Any
+    ) -> PyTorchTrainer:
+        """A `PyTorchTrainer` with the winner's creators, settings, hyperparameters and state.
+
+        Args:
+            trainable: The sweep's own, from `PyTorchTrainer.as_trainable`.
+            settings: These replace the winner's, such as `num_workers=0`. `config` is laid over
+                its hyperparameters.
+        """
+        from tune_sgd.trainer import PyTorchTrainer
+
+        row, checkpoint = self._best(self._sweep.goal(metric, mode))
+        attempt = self._sweep.attempt_of(row)
+        given = {*settings, *(settings.get("config") or ())}
+        config = _with_objects(attempt.config, self._whole_config(attempt.trial_id), given)
+        settings.setdefault("seed", int(self._sweep.rows["seed"].iloc[row]))
+        return PyTorchTrainer._of_trial(trainable, config, settings, self._file_of(checkpoint))
 
     def best_checkpoint(self, metric: str | None = None, mode: str | None = None) -> Path | str:
         """The folder of the best checkpoint. It warns if a better row had none."""
@@ -97,10 +158,8 @@ class Experiment:
 
         _, checkpoint = self._best(self._sweep.goal(metric, mode))
         assert checkpoint is not None
-        parts = checkpoint.trial_folder, checkpoint.name, CHECKPOINT_FILE
-        path = self._sweep.folder.path_of(*parts)
-        source = path if isinstance(path, Path) else self._sweep.folder.read(*parts)
-        return model_from(source, str(path), model_creator, config)
+        name = self._sweep.folder.path_of(checkpoint.trial_folder, checkpoint.name, CHECKPOINT_FILE)
+        return model_from(self._file_of(checkpoint), str(name), model_creator, config)
 
     def lineage(self, trial_id: str) -> pd.DataFrame:
         """The rows of `history` that produced a trial's last weights, oldest first.
@@ -134,6 +193,14 @@ class Experiment:
             return plots.schedule(self._sweep, self._sweep.ancestry(best))
         return plots.schedule(self._sweep, self.lineage(trial_id))
 
+    def plot_parallel_coordinates(
+        self, metric: str | None = None, mode: str | None = None
+    ) -> Figure:
+        """A line for each trial, through its hyperparameters and its best score."""
+        from tune_sgd.analysis import plots
+
+        return plots.parallel_coordinates(self._sweep, self._sweep.goal(metric, mode))
+
     def plot_time(self) -> Figure:
         """Where the trials' time went."""
         from tune_sgd.analysis import plots
@@ -147,6 +214,47 @@ class Experiment:
         if caveat:
             warnings.warn(caveat, stacklevel=3)
         return row, checkpoint
+
+    def _file_of(self, checkpoint: Checkpoint | None) -> Path | bytes:
+        assert checkpoint is not None
+        parts = checkpoint.trial_folder, checkpoint.name, CHECKPOINT_FILE
+        path = self._sweep.folder.path_of(*parts)
+        return path if isinstance(path, Path) else self._sweep.folder.read(*parts)
+
+
+def _with_objects(
+    config: Mapping[str, Any], whole: Mapping[str, Any], given: set[str]
+) -> dict[str, Any]:
+    """`config` with what the history holds only by name taken from `whole`, or left to `given`."""
+    filled = {}
+    for key, value in config.items():
+        is_lossy = _holds(value, history.ObjectName) or _holds(value, history.Text)
+        if (
+            is_lossy
+            and key in whole
+            and repr(history.decode(history.encode(whole[key]))) == repr(value)
+        ):
+            filled[key] = whole[key]
+        elif not _holds(value, history.ObjectName):
+            filled[key] = _without_objects(value)
+        elif key in history.GROUPS and isinstance(value, dict):
+            filled[key] = _with_objects(value, whole.get(key) or {}, given)
+        elif key not in given:
+            raise SettingsError(
+                f"The winner has {key}={value}, which the history holds only by name. Give it to "
+                f"best_trainer: as {key}=... if it is a setting, else as config={{{key!r}: ...}}."
+            )
+    return filled
+
+
+def _without_keys(config: dict[str, Any], names: set[str], prefix: str = "") -> dict[str, Any]:
+    """`names` are as in the frames' columns."""
+    kept = {key: value for key, value in config.items() if f"{prefix}{key}" not in names}
+    for key, value in kept.items():
+        if names and isinstance(value, dict):
+            inner = "" if key in history.GROUPS and not prefix else f"{prefix}{key}/"
+            kept[key] = type(value)(_without_keys(value, names, inner))
+    return kept
 
 
 def _holds(value: Any, kind: type) -> bool:

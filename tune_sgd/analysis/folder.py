@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import pyarrow
 import pyarrow.fs
 
-from tune_sgd import history
+from tune_sgd import history, ledger
 from tune_sgd.errors import TuneSGDError, warn
 
 _STATE = "experiment_state-"
@@ -61,6 +61,8 @@ class Folder:
         self.name = posixpath.basename(self.root)
         #: The metric that the sweep was run with, if any.
         self.metric: str | None = None
+        #: Whether `sweep` ran it.
+        self.has_ledger = False
         self.trials = self._find_trials(own)
 
     def read(self, *parts: str) -> bytes:
@@ -76,6 +78,8 @@ class Folder:
     def _find_trials(self, own: dict[str, str | None] | None) -> list[TrialFolder]:
         """`own` has the id in each of the sweep's folders, if known. Others may share its name."""
         entries = self._list()
+        if ledger.FILE in entries[""]:
+            return self._trials_in_ledger(entries)
         states = sorted(name for name in entries[""] if name.startswith(_STATE))
         trials = {
             name: TrialFolder(name, sorted(names))
@@ -103,6 +107,22 @@ class Folder:
                     f"{self.location}. Give each sweep a name of its own."
                 )
         return [trial for name, trial in trials.items() if name in own]
+
+    def _trials_in_ledger(self, entries: dict[str, list[str]]) -> list[TrialFolder]:
+        book, self.has_ledger = ledger.Ledger(self.read(ledger.FILE)), True
+        given = book.about.get("arguments", {})
+        self.metric, self.mode = given.get("metric"), given.get("mode")
+        trials = {
+            name: TrialFolder(name, sorted(names))
+            for name, names in entries.items()
+            if name and any(each.startswith(history.PREFIX) for each in names)
+        }
+        for name, each in book.trials.items():
+            state = {"status": each.status, "config": each.config, "error": each.error}
+            trials.setdefault(name, TrialFolder(name)).state = {"trial_id": name, **state}
+        if book.damaged:
+            warn(f"Skipped the damaged line {book.damaged[0]} of {ledger.FILE}, and what needs it.")
+        return list(trials.values())
 
     def _list(self) -> dict[str, list[str]]:
         """The entries of the folder, under "", and of each folder in it."""

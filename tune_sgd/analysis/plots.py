@@ -97,12 +97,56 @@ def schedule(sweep: Sweep, lineage: pd.DataFrame) -> Figure:
     return figure
 
 
+def parallel_coordinates(sweep: Sweep, goal: Goal) -> Figure:
+    leaders, names = sweep.leaders(goal), sweep.searched[:_MOST_PANELS]
+    leaders = leaders[leaders["trial_id"].isin(_thinned(leaders["trial_id"].tolist()))]
+    figure, (axes,) = _panels(min(1, len(names)), height=3.4)
+    if not names:
+        return figure
+    heights = []
+    for place, name in enumerate([*names, goal.metric]):
+        # Each axis is a thin plot of its own, which scales and labels it.
+        own = axes.inset_axes((place / len(names), 0, 0.001, 1), facecolor="none")
+        own.xaxis.set_visible(False)
+        own.spines[:].set_color(_GREY)
+        own.tick_params(which="both", color=_GREY, labelcolor=_INK, labelsize=8)
+        own.set_title(_text(name.removeprefix("config/")), fontsize=10, color=_INK)
+        values = _place_on(own.yaxis, leaders[name])
+        own.update_datalim([(0, value) for value in values if np.isfinite(value)])
+        own.autoscale_view()
+        if name == goal.metric:
+            own.yaxis.tick_right()
+            _scale_scores(own, values, goal)
+        scale = own.yaxis.get_transform()
+        low, high = scale.transform(np.array(own.get_ylim()))
+        heights.append((scale.transform(values) - low) / (high - low))
+    lines = np.clip(np.column_stack(heights), 0, 1)
+    axes.plot(lines[len(_LEADERS) :].T, color=_GREY, linewidth=0.9, alpha=_opacity(len(lines)))
+    for place, (line, colour) in enumerate(zip(lines, _LEADERS, strict=False)):
+        axes.plot(line, color=colour, linewidth=1.4 if place else 2.2, zorder=4 - place / 10)
+    axes.set(xlim=(0, len(names)), ylim=(0, 1))
+    axes.set_axis_off()
+    return figure
+
+
+def importances(shares: "pd.Series[float]") -> Figure:
+    shares = shares.head(_MOST_PANELS)
+    labels = [f"{share:.0%}" for share in shares]
+    return _bars([_text(str(name)) for name in shares.index], list(shares), labels, best=0)
+
+
 def time_spent(seconds: Mapping[str, float]) -> Figure:
-    figure, (axes,) = _panels(1, height=1.9)
     total = sum(seconds.values()) or 1.0
-    colours = [_LEADERS[0] if name == "training" else _GREY for name in seconds]
-    bars = axes.barh(list(seconds), list(seconds.values()), color=colours, height=0.65)
     labels = [f"{duration(value)} ({value / total:.0%})" for value in seconds.values()]
+    return _bars(
+        list(seconds), list(seconds.values()), labels, best=list(seconds).index("training")
+    )
+
+
+def _bars(names: list[str], values: list[float], labels: list[str], best: int) -> Figure:
+    figure, (axes,) = _panels(1, height=0.4 + 0.3 * len(names))
+    colours = [_LEADERS[0] if place == best else _GREY for place in range(len(names))]
+    bars = axes.barh(range(len(names)), values, tick_label=names, color=colours, height=0.65)
     axes.bar_label(bars, labels, padding=5, fontsize=9, color=_INK)
     axes.invert_yaxis()
     axes.margins(x=0.15)

@@ -96,9 +96,9 @@ def config_frame(configs: list[dict[str, Any]]) -> pd.DataFrame:
 
 
 def _summary(folder: Folder, trial: TrialFolder, last: Attempt | None) -> dict[str, Any]:
-    error = None
+    error = trial.state.get("error")
     is_stale = trial.was_reused and trial.state.get("status") != "ERROR"
-    if "error.txt" in trial.entries and not is_stale:
+    if "error.txt" in trial.entries and not is_stale and not folder.has_ledger:
         text = folder.read(trial.name, "error.txt").decode(errors="replace")
         error = _COLOUR.sub("", text).strip()
     return {

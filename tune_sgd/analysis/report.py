@@ -1,12 +1,14 @@
 """The leaderboard, and the one-page HTML report."""
 
 import base64
+import contextlib
 import io
 import math
 import numbers
 import re
 import warnings
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -14,11 +16,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from tune_sgd import history
-from tune_sgd.analysis import plots
+from tune_sgd.analysis import comparing, plots
 from tune_sgd.analysis.sweep import Goal, Sweep
 from tune_sgd.errors import SettingsError, TuneSGDError
+from tune_sgd.files import replacing
 
-_MOST_ROWS, _MOST_ERRORS, _MOST_ERROR_LINES = 50, 10, 60
+_MOST_ROWS, _MOST_TRACEBACKS, _MOST_ERROR_LINES = 50, 20, 60
 _COMPANIONS = ("val_loss", "val_accuracy")
 _EXCEPTION = re.compile(r"^[\w.]*(Error|Exception)\w*(\(\w+\))?: .+", re.MULTILINE)
 
@@ -69,18 +72,38 @@ def hint(sweep: Sweep) -> str | None:
     if share <= 0.5:
         return None
     start = f"{share:.0%} of the time went to start-up."
-    if "pid" in sweep.rows and sweep.rows["pid"].nunique() < sweep.rows["trial_id"].nunique():
+    rows = sweep.rows
+    if sweep.folder.has_ledger or (
+        "pid" in rows and rows["pid"].nunique() < rows["trial_id"].nunique()
+    ):
         return f"{start} reuse_actors is already on, so a longer sweep would spread that cost."
     return f"{start} Pass reuse_actors=True, so that each trial takes over the last one's replicas."
 
 
-def page(sweep: Sweep, goal: Goal | None) -> str:
+def winner(sweep: Sweep, goal: Goal) -> str:
+    best = _best(sweep, goal)
+    config = ", ".join(f"{name}={value}" for name, value in best["config"].items())
+    place = f"trial {best['trial']}, iteration {best['iteration']}"
+    return f"Best {goal.metric}: {best['score']} ({place})" + (
+        f"\n  with {config}" if config else ""
+    )
+
+
+def write(sweep: Sweep, goal: Goal | None, path: Path, refresh_s: int | None = None) -> None:
+    """With `refresh_s`, a browser loads the page again that often."""
+    text = page(sweep, goal, refresh_s)
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+
+
+def page(sweep: Sweep, goal: Goal | None, refresh_s: int | None = None) -> str:
     table = leaderboard(sweep, goal)
     status = table.iloc[:, -1]
     template = resources.files("tune_sgd.analysis").joinpath("report.html").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(template).render(
         name=sweep.folder.name,
+        refresh_s=refresh_s,
         trials=len(table),
         results=len(sweep.rows),
         statuses=status.value_counts().to_dict(),
@@ -130,13 +153,21 @@ def _figures(sweep: Sweep, goal: Goal) -> list[tuple[str, str, str]]:
     broken = " A curve breaks where a trial took over other weights." if sweep.jumps else ""
     note = f"The three best are in colour.{broken}"
     figures = [("Learning curves", note, plots.learning_curves(sweep, goal))]
-    if sweep.has_mutations:
+    if sweep.mutations:
         lineage = sweep.ancestry(sweep.ranked(goal)[0])
         note = "The hyperparameters that led to the best weights, across the trials that held them."
         figures.append(("Schedule", note, plots.schedule(sweep, lineage)))
     if sweep.searched:
         note = "Each trial at its best iteration, with the values that it had then."
         figures.append(("Hyperparameters", note, plots.hyperparameters(sweep, goal)))
+    if len(sweep.searched) > 1:
+        note = "A line for each trial, through its hyperparameters and its best score."
+        figures.append(("Parallel coordinates", note, plots.parallel_coordinates(sweep, goal)))
+        # There may be too few trials, or no Optuna.
+        with contextlib.suppress(TuneSGDError):
+            shares = comparing.importances(sweep, goal, None)
+            note = f"Shares of the variance of {shares.name}, before any trial was stopped."
+            figures.append(("Importances", note, plots.importances(shares)))
     figures.append(("Time", "Summed over all trials.", plots.time_spent(sweep.time_spent())))
     return [(title, note, _png(figure)) for title, note, figure in figures]
 
@@ -160,4 +191,4 @@ def _errors(sweep: Sweep) -> list[dict[str, Any]]:
             group = groups.setdefault(lines[-1], first)
             group["trials"].append(trial["trial_id"])
     ordered = sorted(groups.values(), key=lambda group: -len(group["trials"]))
-    return [group | {"others": len(ordered) - _MOST_ERRORS} for group in ordered[:_MOST_ERRORS]]
+    return ordered[:_MOST_TRACEBACKS] + [each | {"text": ""} for each in ordered[_MOST_TRACEBACKS:]]

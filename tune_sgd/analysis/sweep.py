@@ -1,6 +1,7 @@
 """Questions about a sweep's records: which row is best, where it came from, what took the time."""
 
 import functools
+import itertools
 import json
 from typing import Any, NamedTuple
 
@@ -55,10 +56,14 @@ class Sweep:
         attempts = [attempt for attempt in self._attempts[0] if attempt.parent is not None]
         return [each.first for each in attempts if self.parent_row(each) != each.first - 1]
 
-    @property
-    def has_mutations(self) -> bool:
-        configs = {(s.trial_id, repr(s.config)) for s in self._attempts[0]}
-        return len(configs) > len({trial_id for trial_id, _ in configs})
+    @functools.cached_property
+    def mutations(self) -> list[int]:
+        """The rows at which a trial has another config than before."""
+        return [
+            after.first
+            for before, after in itertools.pairwise(self._attempts[0])
+            if before.trial_id == after.trial_id and repr(before.config) != repr(after.config)
+        ]
 
     def goal(self, metric: str | None, mode: str | None) -> Goal:
         rows = self.rows
@@ -69,8 +74,8 @@ class Sweep:
         defaults = [n for n in (self.folder.metric, "val_loss", "train_loss") if n in known]
         metric = metric or next(iter(defaults), "val_loss")
         if metric not in known:
-            shown = [name for name in known if name not in _BOOKKEEPING]
-            raise SettingsError(f"Unknown metric {metric!r}. These are known: {listed(shown, 60)}.")
+            shown = listed(self.metric_names(), 60)
+            raise SettingsError(f"Unknown metric {metric!r}. These are known: {shown}.")
         if metric == self.folder.metric:
             mode = mode or self.folder.mode
         mode = mode_by_name(metric) if mode is None else mode
@@ -79,6 +84,10 @@ class Sweep:
                 f"mode={mode!r} cannot be used for {metric!r}. Give 'min' or 'max'."
             )
         return Goal(metric, mode)
+
+    def metric_names(self) -> list[str]:
+        numeric = map(str, self.rows.select_dtypes("number").columns)
+        return [n for n in numeric if not n.startswith("config/") and n not in _BOOKKEEPING]
 
     def ranked(self, goal: Goal) -> np.ndarray:
         """The numbers of the rows that have a score, best first."""
@@ -105,6 +114,8 @@ class Sweep:
         for checkpoint in self.records.checkpoints:
             saved.setdefault(self._row_of(*checkpoint.origin), []).append(checkpoint)
         fix = "To keep every iteration, pass CheckpointConfig(checkpoint_frequency=1) to Tune."
+        if self.folder.has_ledger:
+            fix = "sweep keeps the best by its own metric, or all with keep=None."
         for row in ranked[np.isin(ranked, [row for row in saved if row is not None])]:
             for checkpoint in filter(self._is_intact, saved[row]):
                 top, score = rows.iloc[ranked[0]], rows[goal.metric].iloc[row]

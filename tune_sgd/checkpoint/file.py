@@ -16,7 +16,7 @@ FORMAT_VERSION = 2
 COMMON_FIELDS = ("models", "seed", "config", "config_omitted", "diverged", "metric_keys")
 
 #: What format 2 adds, beside tagged values. A file that needs neither is still of format 1.
-NEWER_FIELDS = ("changed_buffers", "learned")
+NEWER_FIELDS = ("changed_buffers", "learned", "inference")
 #: The hyperparameters as `split_config` gives them.
 SavedConfig = tuple[dict[str, Any], list[str]]
 

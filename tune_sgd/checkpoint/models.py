@@ -63,8 +63,9 @@ def build_model(model_creator: Creator, state: Mapping[str, Any], config: dict[s
     models = list(built) if isinstance(built, list | tuple) else [built]
     if not all(isinstance(model, nn.Module) for model in models):
         raise CheckpointError(f"model_creator returned a {type(built).__name__}, not a module")
-    check_weights(models, state["models"], state.get("changed_buffers", ()))
-    load_weights(models, state["models"], state.get("changed_buffers", ()))
+    weights = state.get("inference") or state["models"]
+    check_weights(models, weights, state.get("changed_buffers", ()))
+    load_weights(models, weights, state.get("changed_buffers", ()))
     for model in models:
         model.cpu().eval()
     return built

@@ -83,7 +83,7 @@ def _create(creator: Callable[..., Any], config: dict[str, Any], seed: int) -> D
     parts = list(made) if is_pair else [made]
     if len(parts) == 2 and parts[1] is None:
         parts.pop()
-    if not 1 <= len(parts) <= 2 or not all(map(_is_data, parts)):
+    if not 1 <= len(parts) <= 2 or not all(map(is_data, parts)):
         found = ", ".join(type(part).__name__ for part in parts)
         hint = "Wrap tensors in a TensorDataset."
         if any(isinstance(part, Iterator) for part in parts):
@@ -126,7 +126,7 @@ def datasets_in(parts: list[Any]) -> Iterator[Any]:
     """The loaders, samplers and datasets, with those that they wrap."""
     for part in parts:
         if isinstance(part, Dataset | DataLoader | Sampler) or (
-            _is_data(part) and hasattr(part, "__dict__")
+            is_data(part) and hasattr(part, "__dict__")
         ):
             yield part
             inner = [getattr(part, name, None) for name in ("dataset", "sampler")]
@@ -157,7 +157,7 @@ def _is_torch_data(value: Any) -> bool:
     return isinstance(value, Dataset | DataLoader)
 
 
-def _is_data(value: Any) -> bool:
+def is_data(value: Any) -> bool:
     is_table = hasattr(value, "iloc")
     if is_table or isinstance(value, torch.Tensor | np.ndarray | str | bytes | Mapping):
         return False

@@ -6,7 +6,10 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tune_sgd.data.creation import Data
+import torch
+from torch.utils.data import RandomSampler, TensorDataset
+
+from tune_sgd.data.creation import Data, is_data
 from tune_sgd.data.indexed import IndexedReader
 from tune_sgd.data.order import repeatable_order
 from tune_sgd.data.source import Source, describe
@@ -28,8 +31,8 @@ class ShardedLoader:
         self.per_rank = not shard and comm.size > 1
         self._is_stream = source.is_iterable or source.is_prebatched
         self._seed = seed
-        training = source.role == "training"
-        splitter = BatchSplitter(*(comm.rank, comm.size, least, training) if shard else ())
+        manner = source.role == "training", source.role in ("validation", "test")
+        splitter = BatchSplitter(*(comm.rank, comm.size, least, *manner) if shard else ())
         kind = StreamReader if self._is_stream else IndexedReader
         self._reader = kind(source, splitter, comm.rank)
         self._indexed = self._reader if isinstance(self._reader, IndexedReader) else None
@@ -120,6 +123,34 @@ class ShardedLoader:
                 "on every rank, or set shard_data=False if it is already per rank."
             )
         return [size for size, _, _ in ranks]
+
+
+def loader_for(
+    data: Any,
+    role: str,
+    settings: DataSettings,
+    options: Mapping[str, Any],
+    comm: Communicator,
+) -> ShardedLoader:
+    """Collective. For "test" or "prediction" data, of which every sample is read, in its order."""
+    data = TensorDataset(data) if isinstance(data, torch.Tensor) else data
+    if not is_data(data) or isinstance(data, tuple):
+        raise SettingsError(
+            f"The {role} data is a {type(data).__name__}. Give a Dataset, an IterableDataset or a "
+            "DataLoader. Wrap inputs and targets in a TensorDataset."
+        )
+    whole = dataclasses.replace(settings, shard_data=True, validation_samples=None)
+    source = describe(data, role, whole, options, comm.rank, comm.size)
+    sampler = source.sampler
+    if type(sampler) is RandomSampler and not sampler.replacement:
+        sampler = None
+    process_options = dict(source.process_options)
+    if source.subprocesses and (source.is_iterable or source.is_prebatched):
+        process_options["num_workers"] = 1  # Several would interleave a stream.
+    source = dataclasses.replace(
+        source, sampler=sampler, drop_last=False, process_options=process_options
+    )
+    return ShardedLoader(source, comm, True, settings.data_seed, 1)
 
 
 def make_loaders(

@@ -32,7 +32,7 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    #: "training" or "validation", for messages.
+    #: "training", "validation", "test" or "prediction".
     role: str
     dataset: Any
     #: What one batch holds before it is cut. None if the batch sampler or the dataset decides.

@@ -49,6 +49,8 @@ class BatchSplitter:
     least: int = 1
     #: Whether a rank with no share gets a padding batch, as training needs, or nothing.
     pads: bool = True
+    #: In validation, tiny batches rotate among the ranks: torchmetrics fails on an idle rank.
+    rotates: bool = False
 
     def cut(self, total: int, offset: int = 0) -> tuple[range, int]:
         """The samples that this rank loads from a batch of `total`, and how many of them count.
@@ -56,8 +58,9 @@ class BatchSplitter:
         `offset` is the number of samples before the batch.
         """
         parts = even_parts(total, max(1, min(self.ranks, total // self.least)))
-        # In validation, tiny batches rotate among the ranks: torchmetrics fails on an idle rank.
-        place = self.rank if self.pads or total >= self.ranks else (self.rank - offset) % self.ranks
+        place = (
+            (self.rank - offset) % self.ranks if self.rotates and total < self.ranks else self.rank
+        )
         if place < len(parts):
             return parts[place], len(parts[place])
         return parts[0] if self.pads else range(0), 0

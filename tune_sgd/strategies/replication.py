@@ -3,7 +3,8 @@
 import itertools
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -92,6 +93,15 @@ class Buffers:
                 now.detach().copy_(saved)
             else:
                 module._buffers[name] = saved
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Undoes what the block does to them."""
+        copies = self.copy()
+        try:
+            yield
+        finally:
+            self.restore(copies)
 
     def share_after_step(self, comm: Communicator) -> None:
         if self._read_in_training and comm.size > 1:

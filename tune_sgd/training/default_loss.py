@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tune_sgd.errors import SettingsError
+from tune_sgd.settings.checks import accepts
 
 CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _ELEMENTWISE_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
@@ -54,6 +55,19 @@ def forward(model: nn.Module, criterion: Any, given: bool, batch: Any) -> tuple[
         return loss, Prediction(scores, target if getattr(target, "ndim", None) == 1 else None)
     _check_pair(criterion, given, scores, target)
     return criterion(scores, target), Prediction(scores, target)
+
+
+def predict(model: nn.Module, batch: Any) -> Any:
+    """The model's output for a batch that may lack its target."""
+    if isinstance(batch, Mapping):
+        output = model(**{key: value for key, value in batch.items() if key not in _TARGET_KEYS})
+    elif isinstance(batch, _SEQUENCES):
+        # The last is no target if the model cannot do without it.
+        has_target = len(batch) > 1 and accepts(model.forward, len(batch) - 1)
+        output = model(*(batch[:-1] if has_target else batch))
+    else:
+        output = model(batch)
+    return output if (logits := _field(output, "logits")) is None else logits
 
 
 class TargetCount(NamedTuple):

@@ -56,7 +56,8 @@ class TrainingLoop:
         returns, samples, norms, cursors = zip(*strategy.comm.gather(own), strict=True)
         if self.train_loader.per_rank:
             state.position.rank_cursors = list(cursors)
-        metrics = self._merge(returns, samples, "train_")
+        metrics = _merged(returns, samples, "train_")
+        state.metric_keys.update(dict.fromkeys(metrics))
         finite = health.weights_are_finite(norms, strategy.models)
         state.diverged = not finite or loss_diverged(metrics.get("train_loss"))
         return metrics | self._facts(sum(samples), steps.batches, time.perf_counter() - start)
@@ -67,17 +68,31 @@ class TrainingLoop:
                 "There is no validation data. Return (train, validation) from data_creator."
             )
         start = time.perf_counter()
+        metrics, samples = self._score(loader, num_steps, info)
+        self.state.metric_keys.update(dict.fromkeys(metrics))
+        # Quantization's observers, for one, go on learning in eval mode.
+        self._strategy.buffers.share(self._strategy.comm)
+        if not self.state.diverged:
+            self.state.schedule.tick("validation", metrics.get("val_loss"))
+        return metrics | {"val_samples": samples, "time_val_s": time.perf_counter() - start}
+
+    def evaluate(self, loader: ShardedLoader, info: Mapping[str, Any]) -> dict[str, Any]:
+        """As `validate`, on other data, from which neither a scheduler nor a buffer learns."""
+        start = time.perf_counter()
+        with self._strategy.buffers.kept():
+            metrics, samples = self._score(loader, None, info)
+        named = {f"test_{key.removeprefix('val_')}": value for key, value in metrics.items()}
+        return named | {"test_samples": samples, "time_test_s": time.perf_counter() - start}
+
+    def _score(
+        self, loader: ShardedLoader, num_steps: int | None, info: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], int]:
         steps = ValidationSteps(self.state, loader, self._weights, num_steps)
         own = self._run(self.operator.validate, steps, info, training=False), steps.samples
         returns, samples = zip(*self._strategy.comm.gather(own), strict=True)
-        # Quantization's observers, for one, go on learning in eval mode.
-        self._strategy.buffers.share(self._strategy.comm)
         if not any(samples) and "validate" not in overridden_hooks(type(self.operator)):
             raise loader.empty_error()
-        metrics = self._merge(returns, samples, "val_")
-        if not self.state.diverged:
-            self.state.schedule.tick("validation", metrics.get("val_loss"))
-        return metrics | {"val_samples": sum(samples), "time_val_s": time.perf_counter() - start}
+        return _merged(returns, samples, "val_"), sum(samples)
 
     def iterate(self, num_steps: int | None, validation_steps: int | None) -> dict[str, Any]:
         """One result of a trial. A diverged one gets the worst scores, at no further cost."""
@@ -147,11 +162,6 @@ class TrainingLoop:
             self.steps, state.step = None, Step()
         return dict(plain(checked_metrics(returned, hook.__name__)))
 
-    def _merge(self, returns: Any, samples: Any, prefix: str) -> dict[str, Any]:
-        metrics = prefixed(merge_loop_results(list(zip(returns, samples, strict=True))), prefix)
-        self.state.metric_keys.update(dict.fromkeys(metrics))
-        return metrics
-
     def _facts(self, samples: int, batches: int, elapsed_s: float) -> dict[str, Any]:
         """The keys of a training result that do not come from the operator."""
         state, comm = self.state, self._strategy.comm
@@ -169,3 +179,7 @@ class TrainingLoop:
             "time_train_s": elapsed_s,
             "diverged": state.diverged,
         }
+
+
+def _merged(returns: Any, samples: Any, prefix: str) -> dict[str, Any]:
+    return prefixed(merge_loop_results(list(zip(returns, samples, strict=True))), prefix)

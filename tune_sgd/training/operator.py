@@ -1,5 +1,6 @@
 """`TrainingOperator`: the hooks through which a user changes training, and their defaults."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from tune_sgd.data.batches import count_samples
 from tune_sgd.errors import SettingsError
 from tune_sgd.metrics import checked_metrics, merge_totals, prefixed
+from tune_sgd.settings.checks import accepts
 from tune_sgd.training import default_loss
 from tune_sgd.training.accumulator import MetricAccumulator
 from tune_sgd.training.default_loss import Prediction
@@ -123,6 +125,21 @@ class TrainingOperator:
         """
         return _run_batches(self, self.validate_batch, iterator, info, "val_")
 
+    def predict_batch(self, batch: Any) -> Any:
+        """A batch's outputs for `predict`, in eval mode and with gradients off. No collective.
+
+        Return a tensor with a row for each sample, a list with an item for each, or a tuple or
+        dict of those. By default, the output of `inference_model` on the batch less its target.
+        """
+        return default_loss.predict(_only(inference_models(self), "model"), batch)
+
+    def inference_model(self) -> Any:
+        """What `get_model`, `load_model`, `best_model` and `predict` use, such as a moving average.
+
+        It must have the shape of what `model_creator` returns. By default it is that.
+        """
+        return self.models[0] if len(self.models) == 1 else self.models
+
     @property
     def models(self) -> list[nn.Module]:
         """What `model_creator` returned, as a list."""
@@ -187,6 +204,17 @@ class TrainingOperator:
 def overridden_hooks(kind: type[TrainingOperator]) -> set[str]:
     hooks = {name: value for name, value in vars(TrainingOperator).items() if callable(value)}
     return {name for name, hook in hooks.items() if getattr(kind, name) is not hook}
+
+
+def inference_models(operator: TrainingOperator) -> list[nn.Module]:
+    # On the class, since an operator may have an attribute of this name.
+    hook = type(operator).inference_model
+    is_hook = inspect.isfunction(hook) and accepts(hook, 1)
+    given = hook(operator) if is_hook else operator.models
+    models = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(model, nn.Module) for model in models):
+        raise SettingsError(f"inference_model returned a {type(given).__name__}, not a module.")
+    return models
 
 
 def _run_batches(

@@ -4,7 +4,6 @@ Tune registers a class under its name, so two of one name would overwrite each o
 `Tuner.restore` asks for the name that the sweep began with.
 """
 
-import contextlib
 import functools
 import types
 import zlib
@@ -13,6 +12,7 @@ from typing import Any
 from tune_sgd.settings.declaration import declarations
 from tune_sgd.settings.groups import PoolSettings
 from tune_sgd.settings.sources import SettingsSource
+from tune_sgd.trial.checksums import captured, checksum
 
 # A restored sweep may well run on other hardware.
 _IGNORED = {*declarations(PoolSettings), "coordinator_cpus", "placement_strategy"}
@@ -21,6 +21,12 @@ _IGNORED = {*declarations(PoolSettings), "coordinator_cpus", "placement_strategy
 def name_for(base: str, source: SettingsSource) -> str:
     values = {name: value for name, value in source.values.items() if name not in _IGNORED}
     return f"{base}_{zlib.crc32(repr(_outline(values, depth=3)).encode()) % 16**6:06x}"
+
+
+def checksums_for(source: SettingsSource) -> dict[str, str]:
+    """By setting. Unlike the name, these also change with a function's body."""
+    given = {name: value for name, value in source.values.items() if value is not None}
+    return {name: checksum(value) for name, value in given.items() if name not in _IGNORED}
 
 
 def _outline(value: Any, depth: int) -> Any:
@@ -38,12 +44,4 @@ def _outline(value: Any, depth: int) -> Any:
     # A named function's body is left out, so that a sweep can be restored after a fix.
     code = value.__code__
     body = (code.co_names, code.co_consts) if name.endswith("<lambda>") else ()
-    return name, _outline([*body, value.__defaults__], 2), _outline(_captured(value), depth)
-
-
-def _captured(function: types.FunctionType) -> list[Any]:
-    values = []
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # Not assigned yet.
-            values.append(cell.cell_contents)
-    return values
+    return name, _outline([*body, value.__defaults__], 2), _outline(captured(value), depth)

@@ -31,7 +31,7 @@ from tune_sgd.settings.sources import (
 from tune_sgd.settings.spec import RunSpec, TrialInfo
 from tune_sgd.trial import patches, resources
 from tune_sgd.trial.history_writer import HistoryWriter
-from tune_sgd.trial.naming import name_for
+from tune_sgd.trial.naming import checksums_for, name_for
 from tune_sgd.trial.patches.storage import quiet_checkpoint_logs, storage_of
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ class PoolTrainable(Trainable):
     #: The settings from `as_trainable`.
     _bound: ClassVar[SettingsSource] = SettingsSource(TrialSettings, {})
     _bound_keys: ClassVar[set[tuple[Any, ...]]] = set()
+    _checksums: ClassVar[dict[str, str]] = {}
     #: For a trainable that is built by hand. Under Tune, replicas are actors in its reservation.
     _launcher_class: ClassVar[type[Launcher]] = RayLauncher
 
@@ -67,6 +68,7 @@ class PoolTrainable(Trainable):
         attributes = {
             "_bound": bound,
             "_bound_keys": source.grouped_keys(),
+            "_checksums": checksums_for(source),
             "__module__": cls.__module__,
         }
         return type(name_for(cls.__name__, source), (cls,), attributes)

@@ -1,5 +1,6 @@
 """`TrialContext`: the `trial` that a training function is given."""
 
+import dataclasses
 import math
 import os
 import random
@@ -14,11 +15,12 @@ from torch.utils.data import DataLoader
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.distributed.rank_info import RankInfo
 from tune_sgd.distributed.rendezvous import device_of
+from tune_sgd.errors import warn
 from tune_sgd.runners.function.cache import Cache
 from tune_sgd.runners.function.loaders import EvaluationLoader, TrainingLoader
 from tune_sgd.runners.function.loop import Hooks, Loop
 from tune_sgd.runners.function.prepared import Prepared
-from tune_sgd.runners.function.user_code import mistake
+from tune_sgd.runners.function.user_code import mistake, user_line
 from tune_sgd.seeding import seed_all
 from tune_sgd.settings.checks import count_from_zero
 from tune_sgd.settings.groups import DataSettings
@@ -59,6 +61,8 @@ class TrialContext:
         self._loop, self._cache, self._folder = loop, cache, Path(folder).absolute()
         self._prepared, self._comm = loop.prepared, loop.prepared.comm
         self._loader: TrainingLoader | None = None
+        #: The dataset of the first evaluation loader.
+        self._validation: Any = None
         seed_all(loop.prepared.state.seed, self._comm.device)
 
     @property
@@ -122,7 +126,27 @@ class TrialContext:
         loader = loader._original if isinstance(loader, TrainingLoader) else loader
         if not isinstance(loader, DataLoader):
             raise mistake(f"prepare_eval takes one DataLoader, but got a {type(loader).__name__}.")
-        return EvaluationLoader(loader, self._loop)
+        settings = self._loop.settings
+        self._validation = loader.dataset if self._validation is None else self._validation
+        if loader.dataset is not self._validation and settings.validation_samples is not None:
+            # A test score must not be cut short.
+            settings = dataclasses.replace(settings, validation_samples=None)
+            if not self.world_rank:
+                warn(f"At {user_line()}: validation_samples applies to the first loader only.")
+        return EvaluationLoader(loader, self._loop, settings)
+
+    def prepare_inference(self, *modules: torch.nn.Module) -> Any:
+        """Names what `best_model` and `load_model` give, if not the trained modules.
+
+        Call it before the loop, as in `trial.prepare_inference(ema.module)`. It returns them, and
+        prepares those that are not part of a prepared module.
+        """
+        if not modules or not all(isinstance(each, torch.nn.Module) for each in modules):
+            raise mistake("prepare_inference takes modules, each as an argument of its own.")
+        known = set(torch.nn.ModuleList(self._prepared.strategy.models).modules())
+        self.prepare(*(each for each in modules if each not in known))
+        self._prepared.inference += modules
+        return modules[0] if len(modules) == 1 else modules
 
     def epochs(self, n: int | None = None) -> Iterator[int]:
         """Restores the checkpoint, if any, and yields the epochs below `n` that are left.
@@ -157,7 +181,7 @@ class TrialContext:
                 "The same metric is reported again outside the trial's loop, so only the last "
                 "would reach Tune. Write `for epoch in trial.epochs(n)` in place of range."
             )
-        return self._loop.reports.add(named)
+        return self._loop.reports.add(named, self._loop.gradients.is_weighted)
 
     def cached(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """`fn(*args, **kwargs)` under `data_seed`, which a warm replica keeps for equal arguments.
@@ -170,7 +194,8 @@ class TrialContext:
     def loss_weight(self, n: float | torch.Tensor | Literal["sum"]) -> None:
         """Says what the next `backward()`'s loss is a mean over, if not this batch's samples.
 
-        Call it on every rank. "sum" is for a loss that is summed over the batch.
+        Call it on every rank. "sum" is for a loss that is summed over the batch. Inside an
+        evaluation loop, it says what the batch counts for in the next report, such as its tokens.
         """
         try:
             weight: Any = n if isinstance(n, str) else float(n)
@@ -178,7 +203,11 @@ class TrialContext:
             weight = math.nan
         if weight != "sum" and (isinstance(weight, str) or not 0 <= weight < math.inf):
             raise mistake(f"loss_weight takes one number, 0 or more, or 'sum', but got {n!r}.")
-        self._loop.gradients.declared = weight
+        if not self._loop.is_evaluating:
+            self._loop.gradients.declared = weight
+        elif weight != "sum":
+            counts = self._loop.reports.counts
+            counts.declared = (counts.declared or 0) + weight
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

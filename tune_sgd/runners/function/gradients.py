@@ -1,6 +1,5 @@
 """`Gradients`: what the loop's `backward()` and `optimizer.step()` do on several ranks."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +8,7 @@ from torch.optim import Optimizer
 
 from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.errors import SettingsError
+from tune_sgd.runners.function import logged_loss
 from tune_sgd.runners.function.lockstep import Lockstep
 from tune_sgd.runners.function.user_code import mistake
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy, kinds_of
@@ -35,6 +35,8 @@ class Gradients:
         #: From `trial.loss_weight`, for the next pass.
         self.declared: Weight | None = None
         self.no_sync = False
+        #: Whether the ranks' losses have counted by something else than their samples.
+        self.is_weighted = False
         self._strategy = strategy
         self._comm = comm
         self._in_backward = False
@@ -120,6 +122,8 @@ class Gradients:
         loss, strategy, terms = call.loss, self._strategy, None
         if loss is not None and batch is not None and declared is None:
             terms = terms_of(loss, batch.size)
+        is_logged = loss is not None and declared != "sum" and not call.retains_graph
+        variables = logged_loss.variables_of(loss) if loss is not None and is_logged else []
         fresh = self._run(call)
         own = (
             1 if batch is None else batch.samples,
@@ -128,12 +132,16 @@ class Gradients:
             kinds_of(fresh),
             strategy.is_unsynced,
         )
-        value = math.nan if loss is None else loss.item()
-        ranks, losses = zip(*self._comm.at("backward()").gather((own, value)), strict=True)
+        values = [variable.item() for variable in variables]
+        ranks, losses = zip(*self._comm.at("backward()").gather((own, values)), strict=True)
         known, parts, weights = self._sound
         if ranks != known:
             parts = [_Part(*each) for each in ranks]
             weights = _weights(parts)
+            each = {
+                w / part.samples for w, part in zip(weights, parts, strict=True) if part.samples
+            }
+            self.is_weighted |= len(each) > 1 and declared != "sum"
         total = 1.0 if declared == "sum" else sum(weights)
         share = weights[self._comm.rank] / total
         if self.no_sync:
@@ -145,9 +153,7 @@ class Gradients:
             strategy.buffers.share_known(self._comm)
         if ranks != known and self._is_sound(parts, weights):
             self._sound = ranks, parts, weights
-        if loss is not None and declared != "sum" and not call.retains_graph:
-            # So that the loop logs, and branches on, what one process would have computed.
-            loss.data.fill_(sum(w * v for w, v in zip(weights, losses, strict=True) if w) / total)
+        logged_loss.overwrite(variables, losses, weights)
 
     def _is_sound(self, parts: Sequence[_Part], weights: Sequence[float]) -> bool:
         counted = [(p.samples, w, p.terms) for p, w in zip(parts, weights, strict=True) if w]

@@ -18,6 +18,7 @@ from tune_sgd.runners.function import guards
 from tune_sgd.runners.function.loop import Loop
 from tune_sgd.runners.function.user_code import mistake, user_frames
 from tune_sgd.seeding import derive_seed, isolated_rng, seed_all
+from tune_sgd.settings.groups import DataSettings
 
 
 class _Proxy:
@@ -133,10 +134,10 @@ class TrainingLoader(_Loader):
 class EvaluationLoader(_Loader):
     """Cut among the ranks. A stream, or data too small for all ranks, is read whole by each."""
 
-    def __init__(self, original: DataLoader[Any], loop: Loop) -> None:
+    def __init__(self, original: DataLoader[Any], loop: Loop, settings: DataSettings) -> None:
         """Collective."""
         super().__init__(original, loop)
-        comm, settings = self._comm.at("prepare_eval()"), loop.settings
+        comm = self._comm.at("prepare_eval()")
         source = describe(original, "validation", settings, {}, comm.rank, comm.size)
         self._limit = source.limit
         # By data_seed, so that every trial is scored on the same samples.

@@ -31,6 +31,8 @@ class Prepared:
         self.loader: DataLoader[Any] | None = None
         #: The objects that are restored whole.
         self.others: list[Any] = []
+        #: What `load_model` gives, if not the trained modules.
+        self.inference: list[nn.Module] = []
         #: `trial.state`.
         self.values: dict[str, Any] = {}
         self.is_built = False

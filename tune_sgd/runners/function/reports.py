@@ -24,16 +24,22 @@ class Counts:
     marks: dict[str, tuple[_Taken, _Taken]] = field(default_factory=dict)
     #: By evaluation loader, since the last training batch.
     evaluated: dict[int, int] = field(default_factory=dict)
+    #: What `loss_weight` was given in those evaluation loops, if it was called there.
+    declared: float | None = None
     #: Whether a report has used `evaluated`, so that the next pass starts a new count.
     is_reported: bool = False
 
     def add_training(self, samples: int) -> None:
         self.trained = self.trained[0] + 1, self.trained[1] + samples
-        self.evaluated = {}
+        self.evaluated, self.declared = {}, None
+
+    @property
+    def evaluation_weight(self) -> float:
+        return sum(self.evaluated.values()) if self.declared is None else self.declared
 
     def begin_evaluation(self, loader: int) -> None:
         if self.is_reported:
-            self.evaluated, self.is_reported = {}, False
+            self.evaluated, self.declared, self.is_reported = {}, None, False
         self.evaluated[loader] = 0
 
     def trained_for(self, key: str) -> int:
@@ -51,13 +57,13 @@ class Reports:
         self.pending: dict[str, Any] = {}
         self._comm = comm
         #: This rank's own values in the latest report, each with its weight.
-        self._latest: list[tuple[Any, int]] = []
+        self._latest: list[tuple[Any, float]] = []
         self._warned: set[str] = set()
 
-    def add(self, metrics: Mapping[Any, Any]) -> dict[str, Any]:
+    def add(self, metrics: Mapping[Any, Any], loss_is_weighted: bool) -> dict[str, Any]:
         """Collective. Returns the metrics, reduced."""
         values, counts = _checked(metrics), self.counts
-        evaluated = sum(counts.evaluated.values())
+        evaluated = counts.evaluation_weight
         own = {
             key: (value, counts.trained_for(key) if key.startswith("train") else evaluated)
             for key, value in values.items()
@@ -70,6 +76,13 @@ class Reports:
                 "the same ones on every rank."
             )
         self._check_loaders(loaders)
+        if loss_is_weighted and counts.declared is None and all(map(sum, loaders)):
+            self._warn_once(
+                " weights",
+                "The training loss is a mean over tokens or class weights, but this evaluation is "
+                "averaged over the ranks by their samples. In the evaluation loop, tell "
+                "trial.loss_weight(n) what each batch counts for, even if that is its length.",
+            )
         reduced = {key: self._reduced(key, [rank[key] for rank in ranks]) for key in own}
         self._latest, counts.is_reported = [*own.values()], True
         # A copy, since the caller may change what it is given.
@@ -81,14 +94,15 @@ class Reports:
         value, counts = float(plain(metric)), self.counts
         trained = counts.trained_for(" scheduler")
         reported = [weight for other, weight in self._latest if other == value]
-        own = value, reported[0] if reported else sum(counts.evaluated.values()) or trained
+        own = value, reported[0] if reported else counts.evaluation_weight or trained
         return self._reduced("metric", self._comm.at("scheduler.step()").gather(own))
 
     def has(self, keys: tuple[str, ...]) -> bool:
         """Whether something is pending that has these keys."""
         return bool(self.pending) and by_tune_name(self.pending).keys() >= set(keys)
 
-    def _reduced(self, key: str, ranks: list[tuple[Any, int]]) -> Any:
+    def _reduced(self, key: str, ranks: list[Any]) -> Any:
+        """`ranks` has each one's value and weight."""
         values = [value for value, _ in ranks]
         if all(type(value) is int for value in values) and len(set(values)) > 1:
             self._warn_once(

@@ -10,7 +10,7 @@ from tune_sgd.errors import SettingsError, warn
 from tune_sgd.metrics import declared, loss_diverged, worst_by_name
 from tune_sgd.runners.function.loop import Loop
 from tune_sgd.runners.function.reports import by_tune_name
-from tune_sgd.runners.function.settings import NOTHING_NEW
+from tune_sgd.runners.function.settings import NO_METRIC, NOTHING_NEW, UNREPORTED
 from tune_sgd.settings.spec import TrialInfo
 from tune_sgd.training import health
 
@@ -111,7 +111,8 @@ class Results:
                 "checkpoint is not the model that was scored. Report once more after the loop."
             )
         last = by_tune_name(self._last)
-        return (pending or self._last) | {key: last.get(key, math.nan) for key in missing}
+        never = {UNREPORTED: missing} if missing and not self._last else {}
+        return (pending or self._last) | {key: last.get(key, math.nan) for key in missing} | never
 
     def _silence(self) -> str:
         reported = by_tune_name(self._loop.reports.pending)
@@ -119,8 +120,8 @@ class Results:
         if not reported:
             return "The loop has not called trial.report, so Tune can neither score nor stop it."
         return (
-            f"Tune gets no result until the sweep's metric {missing} is reported, with no "
-            f"gradients left unapplied. The function has reported {[*reported]}."
+            f"{NO_METRIC} {missing} is reported, with no gradients left unapplied. The function "
+            f"has reported {[*reported]}."
         )
 
     def _scales_loss(self) -> bool:

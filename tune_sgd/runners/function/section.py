@@ -6,7 +6,7 @@ from typing import Any
 
 from tune_sgd.checkpoint.attributes import digest
 from tune_sgd.checkpoint.encoding import decode, encode
-from tune_sgd.checkpoint.weights import bare_name
+from tune_sgd.checkpoint.weights import bare_name, weights_of
 from tune_sgd.errors import CheckpointError, warn
 from tune_sgd.runners.function.added_groups import AddedGroups
 from tune_sgd.runners.function.loop import Loop
@@ -57,6 +57,7 @@ class Section:
         }
         # As `load_model` expects them: it is given the trained modules alone.
         state["models"] = [models[index] for index in trained]
+        state["inference"] = [weights_of(module) for module in self._prepared.inference]
         state["changed_buffers"] = [
             f"{trained.index(int(owner))}:{name}"
             for owner, _, name in (key.partition(":") for key in changed)

@@ -12,6 +12,10 @@ from tune_sgd.settings.groups import DataSettings, PoolSettings, RunSettings, Tr
 
 #: In the result of a function that has returned, if the trial's last row already says all.
 NOTHING_NEW = "tune_sgd_nothing_new"
+#: In a last result, the sweep's metrics that the function never reported.
+UNREPORTED = "unreported"
+#: How a warning or error begins that says so while the loop still runs.
+NO_METRIC = "Tune gets no result until the sweep's metric"
 
 
 def _check_worst(name: str, value: Any) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """`OperatorRunner`: builds a `TrainingLoop` from the user's creators, and saves and loads it."""
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 from torch import nn
 
 from tune_sgd.checkpoint.encoding import decode, has_tags, split_config
+from tune_sgd.checkpoint.weights import weights_of
 from tune_sgd.data.creation import Data, DataCache
-from tune_sgd.data.loader import make_loaders
+from tune_sgd.data.loader import ShardedLoader, loader_for, make_loaders
+from tune_sgd.data.splitting import Cursor
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import CheckpointError, SettingsError, warn
 from tune_sgd.runners.base import Runner
@@ -21,7 +24,13 @@ from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.training.components import build_components
 from tune_sgd.training.loop import TrainingLoop
 from tune_sgd.training.loss_weights import LossWeights
-from tune_sgd.training.operator import OperatorContext, TrainingOperator, overridden_hooks
+from tune_sgd.training.operator import (
+    OperatorContext,
+    TrainingOperator,
+    inference_models,
+    overridden_hooks,
+)
+from tune_sgd.training.prediction import Predictions
 from tune_sgd.training.state import FIELDS, TrainState
 from tune_sgd.training.switches import forget_compiled_code
 
@@ -35,6 +44,8 @@ class OperatorRunner(Runner[OperatorSettings]):
         super().__init__(comm)
         self._cache = DataCache()
         self._data: Data | None = None
+        #: Of a `predict` that has further chunks.
+        self._predictions: Predictions | None = None
 
     def set_up(self, spec: RunSpec[OperatorSettings], state: dict[str, Any] | None) -> None:
         code = spec.load_code()
@@ -49,7 +60,9 @@ class OperatorRunner(Runner[OperatorSettings]):
         return self.loop.iterate(settings.steps_per_iteration, settings.validation_steps)
 
     def state_dict(self, wanted: bool) -> dict[str, Any] | None:
-        return self.loop.state.state_dict(wanted, self.loop.operator.state_dict())
+        state = self.loop.state.state_dict(wanted, self.loop.operator.state_dict())
+        inference = self._inference_weights(wanted)
+        return state and state | {"inference": inference}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """If it fails, the run stays as it was."""
@@ -80,6 +93,7 @@ class OperatorRunner(Runner[OperatorSettings]):
 
     def detach(self) -> None:
         super().detach()
+        self._predictions = None
         if self.strategy is not None:
             # Loader subprocesses are forks, with copies of the group's sockets.
             for loader in filter(None, (self.loop.train_loader, self.loop.validation_loader)):
@@ -99,6 +113,20 @@ class OperatorRunner(Runner[OperatorSettings]):
             )
         schedule.tick("manual", metric)
 
+    def evaluate(self, data: Serialized, info: Mapping[str, Any]) -> dict[str, Any]:
+        return self.loop.evaluate(self._loader_for(data, "test"), info)
+
+    def predict(self, data: Serialized, cursor: Cursor, most_bytes: int) -> bytes:
+        """The `Chunk` from `cursor` on, pickled. After a recovery it opens the data again."""
+        predictions, self._predictions = self._predictions, None
+        if predictions is None or predictions.cursor != cursor:
+            loader = self._loader_for(data, "prediction")
+            predictions = Predictions(self.loop.operator, loader, cursor)
+        with self.loop.state.strategy.buffers.kept():
+            chunk = predictions.next_chunk(most_bytes)
+        self._predictions = None if chunk.cursor is None else predictions
+        return data.dumps(chunk)
+
     def call_with_operator(self, function: Serialized) -> bytes:
         return function.dumps(function.load()(self.loop.operator))
 
@@ -108,7 +136,20 @@ class OperatorRunner(Runner[OperatorSettings]):
         assert self._data is not None
         fields = {"models": state.strategy.model_states(wanted), "seed": state.seed}
         fields["changed_buffers"] = state.strategy.buffers.changed()
+        fields["inference"] = self._inference_weights(wanted)
         return fields, self._data.add_to(self._spec.load_config(), copied=True) if wanted else {}
+
+    def _inference_weights(self, wanted: bool) -> list[dict[str, Any]]:
+        """Empty if the models for inference are the trained ones."""
+        models = inference_models(self.loop.operator)
+        is_own = wanted and models != self.loop.operator.models
+        return [weights_of(model) for model in models if is_own]
+
+    def _loader_for(self, data: Serialized, role: str) -> ShardedLoader:
+        options = self._spec.load_code().get("dataloader_config", {})
+        batch_size = self.loop.train_loader.batch_size
+        settings = dataclasses.replace(self._spec.settings, batch_size=batch_size)
+        return loader_for(data.load(), role, settings, options, self.comm)
 
     def _build(self, code: Mapping[str, Any], seed: int) -> TrainingLoop:
         assert self._data is not None

@@ -15,7 +15,7 @@ def keep_donor_checkpoint(controller: Any, trial: Any, checkpoint_value: Any) ->
         others = [
             each for each in controller.get_trials() if each is not trial and not each.is_finished()
         ]
-        needed = [_offered(states.get(trial)), *(each.checkpoint for each in others)]
+        needed = [offered_checkpoint(states.get(trial)), *(each.checkpoint for each in others)]
         paths = {checkpoint.path for checkpoint in needed if checkpoint}
         # Out of Tune's sight while it deletes. It gets them back, to delete at a later save.
         spared = [each for each in manager._checkpoint_results if each.checkpoint.path in paths]
@@ -29,7 +29,7 @@ def keep_donor_checkpoint(controller: Any, trial: Any, checkpoint_value: Any) ->
             manager._checkpoint_results.sort(key=manager._get_checkpoint_score)
 
 
-def _offered(state: Any) -> Any:
+def offered_checkpoint(state: Any) -> Any:
     """The checkpoint that PBT would give a clone of this trial."""
     offered: Any = getattr(state, "last_checkpoint", None)
     if hasattr(offered, "future"):

@@ -1,0 +1,271 @@
+"""`sweep` under real Tune."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import torch
+from ray import tune
+from ray.tune.search import BasicVariantGenerator
+from ray.tune.search.optuna import OptunaSearch
+from torch import nn
+
+import tune_sgd
+from tests import toys
+from tests.conftest import ROOT
+from tests.function import scripts
+from tests.sweeps import killed
+from tests.trial import sweeps
+from tune_sgd import SettingsError, TuneSGDError, sweep
+
+RATES = {"lr": tune.loguniform(1e-3, 0.3)}
+
+
+def rows(experiment):
+    return experiment.history[["trial_id", "training_iteration", "config/lr", "seed", "val_loss"]]
+
+
+def files(path):
+    return {each: each.read_bytes() for each in path.rglob("*") if each.is_file()}
+
+
+def counting(config, trial):
+    """Its best result is its third."""
+    for epoch in trial.epochs(config.get("epochs")):
+        if config["lr"] in config.get("fails", ()):
+            raise ValueError(f"no such rate: {config['lr']}")
+        trial.report(val_loss=config["lr"] + abs(epoch - 2))
+
+
+def quick(train=counting):
+    return tune_sgd.as_trainable(train, num_workers=0)
+
+
+def test_the_defaults_and_the_winner_afterwards(small_ray, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    trainable = sweeps.trainable(num_workers=2, dataloader_config=toys.IN_ORDER)
+    space = {
+        "lr": tune.grid_search([0.05, 1e6, 1e-4]),
+        "max_grad_norm": tune.choice([None]),
+        "batch_size": 6,
+    }
+    space |= {"tune_sgd": {"validation_samples": 7}, "config": {"kind": nn.Tanh}}
+    call = {"path": "a b/[1]", "metric": "val_loss", "max_iterations": 3, "scheduler": "asha"}
+    experiment = sweep(trainable, space, **call)
+
+    assert isinstance(experiment, tune_sgd.Experiment)
+    assert experiment.trials["training_iteration"].tolist() == [3, 1, 1]
+    assert experiment.history["pid"].nunique() == 1
+    printed = capsys.readouterr()
+    assert "lr=0.05" in printed.out
+    assert f"Report: {tmp_path}/a b/[1]/report.html" in printed.out
+    assert [line[:5] for line in printed.err.splitlines() if "best val_loss" in line] == [
+        f"[{done}/3]" for done in (1, 2, 3)
+    ]
+    assert len(list(tmp_path.glob("*/*/*/progress.csv"))) == 3
+    best = int(experiment.history["val_loss"].idxmin()) + 1
+    with experiment.best_trainer(trainable, num_workers=0) as trainer:
+        expected = toys.plain_training(epochs=best)
+        toys.assert_close(trainer, expected)
+        inputs = toys.points(5).tensors[0]
+        torch.testing.assert_close(trainer.predict(inputs), expected(inputs).detach())
+        assert trainer.apply_all_operators(lambda op: op.config["kind"]) == [nn.Tanh]
+        trainer.train()
+        toys.assert_close(trainer, toys.plain_training(epochs=best + 1))
+    with pytest.raises(SettingsError, match=r"config=\{'kind': ...\}"):
+        tune_sgd.load_experiment("a b/[1]").best_trainer(trainable)
+
+
+def test_killed_twice_and_extended_equals_unbroken(small_ray, tmp_path):
+    for results in (3, 4):
+        command = [sys.executable, "-m", "tests.sweeps.killed", tmp_path / "broken", str(results)]
+        assert subprocess.run(command, cwd=ROOT, check=False).returncode == -signal.SIGKILL
+    assert len(tune_sgd.load_experiment(tmp_path / "broken").history) == 6
+    killed.run(tmp_path / "broken", num_samples=5, max_iterations=4)
+    killed.run(tmp_path / "broken", num_samples=9, max_iterations=4)
+    broken = killed.run(tmp_path / "broken", num_samples=9, max_iterations=6)
+    unbroken = killed.run(tmp_path / "unbroken", num_samples=9, max_iterations=6)
+
+    pd.testing.assert_frame_equal(rows(broken), rows(unbroken))
+    assert {1, 6} <= set(broken.trials["training_iteration"])
+    assert broken.best_config() == unbroken.best_config()
+    assert torch.equal(*(toys.flat(each.best_model(toys.mlp)) for each in (broken, unbroken)))
+
+
+def test_what_is_kept_and_what_a_second_call_does(small_ray, tmp_path):
+    def kept():
+        return sorted(f"{p.parent.name[-1]}:{p.name[-1]}" for p in tmp_path.glob("*/checkpoint_*"))
+
+    space = {"lr": tune.grid_search([0.2, 0.1]), "epochs": 6}
+    call = {"path": tmp_path, "metric": "val_loss", "keep": 1}
+    first = sweep(quick(), space, max_iterations=4, **call)
+    assert kept() == ["0:3", "1:2", "1:3"]
+
+    before = files(tmp_path)
+    pd.testing.assert_frame_equal(
+        sweep(quick(), space, max_iterations=4, **call).history, first.history
+    )
+
+    def mended(config, trial):
+        counting(config, trial)
+
+    for trainable, changes, message in [
+        (
+            quick(),
+            {"space": space | {"lr": tune.uniform(0, 1)}},
+            r"lr was grid_search\(\[0.2, 0.1\]\), and is now uniform",
+        ),
+        (
+            quick(),
+            {"space": space | {"new": 1}, "force_resume": True},
+            "new was absent, and is now 1",
+        ),
+        (quick(), {"metric": "val_error"}, "metric was val_loss, and is now val_error"),
+        (quick(), {"mode": "max"}, "mode was min"),
+        (quick(mended), {}, "train changed.*force_resume=True"),
+    ]:
+        with pytest.raises(SettingsError, match=message):
+            sweep(trainable, **{"space": space, **call, **changes})
+    assert files(tmp_path) == before
+
+    last = sweep(quick(mended), space, force_resume=True, **call)
+    assert last.history["training_iteration"].tolist() == [1, 2, 3, 4, 5, 6] * 2
+    assert kept() == ["1:2"]
+
+
+@pytest.mark.parametrize("kind", ["optuna", "generator"])
+def test_an_extended_search_goes_on_as_an_unbroken_one(small_ray, tmp_path, kind):
+    import optuna
+
+    def run(name, num_samples):
+        search = OptunaSearch(sampler=optuna.samplers.TPESampler(n_startup_trials=3, seed=0))
+        if kind == "generator":
+            search = BasicVariantGenerator([{"lr": 0.25}], random_state=0)
+        options = {"num_samples": num_samples, "search": search, "max_concurrent_trials": 1}
+        call = {"path": tmp_path / name, "metric": "val_loss", "max_iterations": 2, "seed": 1}
+        return sweep(quick(), RATES, **options, **call)
+
+    run("extended", 4)
+    extended = run("extended", 7)
+    pd.testing.assert_frame_equal(rows(extended), rows(run("unbroken", 7)))
+    assert extended.trials["config/lr"].nunique() == 7
+
+
+def test_an_error_is_shown_once_and_raised_if_all_fail(small_ray, tmp_path, capsys):
+    space = {"lr": tune.grid_search([1, 2, 3]), "epochs": 1}
+    call = {"path": tmp_path, "metric": "val_loss", "max_concurrent_trials": 1}
+    with pytest.raises(tune_sgd.ReplicaError, match="ValueError: no such rate: 1"):
+        sweep(quick(), space | {"lr": 1, "fails": [1]}, **call)
+    capsys.readouterr()
+
+    experiment = sweep(quick(), space | {"fails": [1, 2]}, **call)
+    assert experiment.trials["status"].tolist() == ["ERROR", "ERROR", "TERMINATED"]
+    assert "no such rate: 2" in experiment.trials["error"][1]
+    printed = capsys.readouterr()
+    assert (printed.err.count("Traceback"), printed.err.count("1 more failed")) == (1, 1)
+    assert "2 of 3 trials failed" in printed.out
+    assert "no such rate: 2" in (tmp_path / "report.html").read_text()
+
+
+def test_a_misspelt_metric_ends_the_sweep_at_its_first_result(small_ray, tmp_path):
+    operator = sweeps.trainable(num_workers=0, training_operator_cls=tune_sgd.TrainingOperator)
+    call = {"path": tmp_path, "mode": "min", "max_iterations": 2, "max_concurrent_trials": 1}
+    for trainable, space in [(operator, RATES), (quick(), RATES | {"epochs": 2})]:
+        with pytest.raises(SettingsError, match=r"no metric 'val_los'. Did you mean 'val_loss'"):
+            sweep(trainable, space, metric="val_los", num_samples=9, **call)
+        assert len(tune_sgd.load_experiment(tmp_path).history) == 1
+    with pytest.raises(SettingsError, match=r"\['val_los'\].*\['val_loss'\]"):
+        sweep(quick(), RATES, metric="val_los", num_samples=9, **call)
+    assert len(sweep(quick(), RATES, metric="val_loss", **call).history) == 2
+
+
+def test_ctrl_c_and_a_time_budget_leave_a_sweep_that_goes_on(small_ray, tmp_path):
+    class Interrupt(tune.Callback):
+        def on_trial_result(self, result, **_):
+            if result["training_iteration"] == 2:
+                with pytest.raises(TuneSGDError, match="Another sweep is running"):
+                    sweep(quick(), RATES, **call)
+                os.kill(os.getpid(), signal.SIGINT)
+
+    call = {"path": tmp_path, "metric": "val_loss"}
+    with pytest.raises(KeyboardInterrupt):
+        sweep(quick(), RATES, callbacks=[Interrupt()], **call)
+    reached = len(sweep(quick(), RATES, time_budget_s=3, **call).history)
+    experiment = sweep(quick(), RATES, max_iterations=reached + 2, **call)
+    assert experiment.history["training_iteration"].tolist() == list(range(1, reached + 3))
+
+
+@pytest.mark.parametrize("synch", [True, False])
+def test_pbt_keeps_what_it_needs_and_trains_on_with_its_mutations(small_ray, tmp_path, synch):
+    def run(iterations):
+        options = {"perturbation_interval": 2, "quantile_fraction": 0.5, "synch": synch}
+        pbt = tune_sgd.PopulationBasedTraining(hyperparam_mutations=RATES, **options)
+        call = {"path": tmp_path, "metric": "val_loss", "keep": 1, "max_iterations": iterations}
+        space = {"lr": tune.grid_search([1e-3, 0.05]), "batch_size": 6}
+        trainable = sweeps.trainable(
+            num_workers=0, dataloader_config=toys.IN_ORDER, resources_per_worker={"CPU": 2}
+        )
+        return sweep(trainable, space, scheduler=pbt, **call)
+
+    assert run(5).history["config/lr"].nunique() > 2
+    experiment = run(7)
+    assert experiment.trials["status"].tolist() == ["TERMINATED"] * 2
+    assert len(list(tmp_path.glob("*/checkpoint_*"))) <= 3
+    for trial_id in experiment.trials["trial_id"]:
+        lineage, model = experiment.lineage(trial_id), toys.initial()
+        assert lineage["training_iteration"].tolist() == list(range(1, 8))
+        optimizer = toys.sgd(model, {})
+        for rate in lineage["config/lr"]:
+            optimizer.param_groups[0]["lr"] = rate
+            for inputs, target in torch.utils.data.DataLoader(toys.points(103), 6):
+                optimizer.zero_grad()
+                nn.functional.mse_loss(model(inputs), target).backward()
+                optimizer.step()
+        last = max((tmp_path / trial_id).glob("checkpoint_*"))
+        toys.assert_close(toys.flat(tune_sgd.load_model(last, toys.mlp)), model, 1e-4)
+
+
+def test_a_bare_function_over_folds(small_ray, tmp_path):
+    space = {"lr": tune.loguniform(1e-3, 0.3), "fold": tune.grid_search([0, 1]), "epochs": 1}
+    experiment = sweep(
+        scripts.ordinary,
+        space,
+        path=tmp_path,
+        metric="val_accuracy",
+        num_samples=2,
+        max_concurrent_trials=1,
+    )
+    assert experiment.summary("fold")["count"].tolist() == [2, 2]
+    with pytest.raises(SettingsError, match="use best_model"):
+        experiment.best_trainer(quick())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"metric": "val_acc"}, "Did you mean 'val_accuracy'"),
+        ({"metric": "lr"}, "mode=None"),
+        ({"max_iterations": None}, "never end"),
+        ({"scheduler": "pbt"}, "'asha', or an instance"),
+        ({"search": OptunaSearch}, "'optuna', or an instance"),
+        ({"search": "optuna", "space": {"lr": tune.grid_search([1, 2])}}, "cannot take this space"),
+        ({"num_samples": 0}, "num_samples=0"),
+        ({"path": "s3://bucket/sweep"}, "is a URI"),
+        ({"path": ROOT / "setup.py"}, "cannot be used"),
+        ({"trainable": tune.Trainable}, "as_trainable"),
+    ],
+)
+def test_a_bad_argument_is_refused_before_anything_starts(tmp_path, monkeypatch, changes, message):
+    monkeypatch.delattr(tune, "run")
+    call = {"trainable": sweeps.trainable(), "path": tmp_path, "metric": "val_loss"}
+    with pytest.raises(SettingsError, match=message):
+        sweep(**call | {"max_iterations": 1} | changes)
+
+
+def test_another_experiments_folder_is_refused(tmp_path):
+    (tmp_path / "experiment_state-2026.json").touch()
+    with pytest.raises(SettingsError, match="sweep did not start"):
+        sweep(quick(), path=tmp_path, metric="val_loss")

@@ -1,0 +1,103 @@
+"""Comparing configs: over folds or seeds, and by how much each hyperparameter matters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tune_sgd.analysis.sweep import Goal, Sweep, listed
+from tune_sgd.errors import SettingsError, TuneSGDError, warn
+
+#: Optuna's forest is slow on more.
+_MOST_TRIALS = 300
+
+
+def summary(sweep: Sweep, goal: Goal, over: str | Sequence[str]) -> pd.DataFrame:
+    """A row for each config, best first. The index is the number of its best trial's best row."""
+    names = [over] if isinstance(over, str) else list(over)
+    columns = [f"config/{str(name).removeprefix('config/')}" for name in names]
+    if not columns or not set(columns) <= set(sweep.trials.columns):
+        known = [name.removeprefix("config/") for name in sweep.searched]
+        raise SettingsError(f"over={over!r} names no hyperparameter. These vary: {listed(known)}.")
+    leaders, others = sweep.leaders(goal), [name for name in sweep.searched if name not in columns]
+    # As text, since a list or None cannot be a group's key.
+    keys = [repr(row) for row in leaders[others].to_numpy().tolist()]
+    scores = leaders[goal.metric].groupby(np.array(keys), sort=False)
+    table = leaders[others][~pd.Index(keys).duplicated()]
+    table = table.assign(**{name: scores.agg(name).to_numpy() for name in ("mean", "std", "count")})
+    if len(table) > 1 and table["count"].max() == 1:
+        warn(
+            f"No two trials differ only in {listed(names)}, so nothing is averaged. Make it a "
+            "tune.grid_search, under sweep or BasicVariantGenerator(constant_grid_search=True)."
+        )
+    # A config that lacks a fold, because that trial failed or diverged, may lack the hardest.
+    is_short = table["count"] < table["count"].max()
+    return table.iloc[np.lexsort((goal.sign * table["mean"].to_numpy(), is_short.to_numpy()))]
+
+
+def importances(sweep: Sweep, goal: Goal, iteration: int | None) -> "pd.Series[float]":
+    rows = _at_equal_budget(sweep, iteration)
+    scores = rows[goal.metric].where(np.isfinite(rows[goal.metric]))
+    if "diverged" in rows:
+        worst = goal.sign * (goal.sign * scores).max()
+        scores = scores.mask(rows["diverged"].eq(True), worst)
+    rows, scores = rows[scores.notna()], scores.dropna()
+    names = [name for name in sweep.searched if rows[name].map(repr).nunique() > 1]
+    if len(rows) < 3 or not names or scores.nunique() < 2:
+        raise TuneSGDError(
+            "Importances need at least 3 trials that differ in their hyperparameters and scores, "
+            f"but {len(rows)} have a {goal.metric} at the same iteration."
+        )
+    stride = -(-len(rows) // _MOST_TRIALS)
+    found = _fanova(rows[names].iloc[::stride], scores.iloc[::stride])
+    named = {name.removeprefix("config/"): share for name, share in found.items()}
+    title = f"{goal.metric} at iteration {rows['training_iteration'].iloc[0]}"
+    return pd.Series(named, name=title, dtype=float)
+
+
+def _at_equal_budget(sweep: Sweep, iteration: int | None) -> pd.DataFrame:
+    """Each trial's first row of one iteration. By default, the last that early stopping spared."""
+    rows, trials = sweep.rows, sweep.trials
+    if iteration is None:
+        is_sound = trials["diverged"].ne(True) if "diverged" in trials else True
+        ended = trials[trials["status"].eq("TERMINATED") & is_sound]
+        reached = (ended if len(ended) else trials)["training_iteration"]
+        # After an exploit, a score is no longer the work of one config.
+        mutated = rows["training_iteration"].iloc[sweep.mutations] - 1
+        iteration = max(1, int(pd.concat([reached, mutated]).min()))
+    rows = rows[rows["training_iteration"] <= iteration]
+    at = rows[rows["training_iteration"] == iteration]
+    if "diverged" in rows:
+        # One that ended as it diverged would have been no better later on.
+        at = pd.concat([at, rows[rows["diverged"].eq(True)].assign(training_iteration=iteration)])
+    return at.drop_duplicates("trial_id").reset_index(drop=True)
+
+
+def _fanova(configs: pd.DataFrame, scores: "pd.Series[float]") -> dict[str, float]:
+    try:
+        import optuna
+        import sklearn  # noqa: F401
+    except ImportError:
+        raise TuneSGDError("Importances need Optuna. Run pip install 'tune_sgd[optuna]'.") from None
+    values: dict[str, list[Any]] = {}
+    kinds: dict[str, Any] = {}
+    for name in configs:
+        column = configs[name]
+        if pd.api.types.is_numeric_dtype(column) and not column.hasnans:
+            values[str(name)] = numbers = column.astype(float).tolist()
+            low, high = min(numbers), max(numbers)
+            is_log = 0 < 20 * low <= high
+            kinds[str(name)] = optuna.distributions.FloatDistribution(low, high, log=is_log)
+        else:
+            values[str(name)] = texts = column.map(repr).tolist()
+            kinds[str(name)] = optuna.distributions.CategoricalDistribution(sorted(set(texts)))
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = optuna.create_study()
+    optuna.logging.set_verbosity(verbosity)
+    for number, score in enumerate(scores):
+        params = {name: column[number] for name, column in values.items()}
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=kinds, value=score))
+    evaluator = optuna.importance.FanovaImportanceEvaluator(n_trees=32, seed=0)
+    return optuna.importance.get_param_importances(study, evaluator=evaluator)

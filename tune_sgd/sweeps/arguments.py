@@ -1,0 +1,111 @@
+"""Checking `sweep`'s arguments, and turning its shorthands into Tune's objects."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ray.tune import schedulers
+from ray.tune.result import AUTO_RESULT_KEYS
+from ray.tune.search import BasicVariantGenerator, Searcher
+
+from tune_sgd.errors import SettingsError
+from tune_sgd.metrics import mode_by_name
+from tune_sgd.runners.operator.settings import OperatorSettings
+from tune_sgd.settings.checks import refuse
+from tune_sgd.settings.sources import NAMESPACE, SettingsSource
+from tune_sgd.trial.function import as_trainable
+from tune_sgd.trial.patches import own_trials
+from tune_sgd.trial.trainable import PoolTrainable
+
+#: Beyond any sweep's `max_iterations`. ASHA's lower rungs do not depend on it.
+_NO_LIMIT = 4**15
+_DEFAULT_SCORES = ("train_loss", "val_loss", "val_accuracy")
+_DEFAULT_FACTS = re.compile(
+    r"(lr|momentum|weight_decay)(_\d+)?|time_\w+_s|samples_per_s|(train|val)_samples|train_batches"
+    r"|epoch|global_step|batch_size|num_workers|seed|restarts"
+)
+
+
+def checked_trainable(trainable: Any) -> type[PoolTrainable]:
+    if inspect.isfunction(trainable):
+        return as_trainable(trainable)
+    if not isinstance(trainable, type) or not issubclass(trainable, PoolTrainable):
+        raise refuse("trainable", trainable, "Give what one of the as_trainable functions returns.")
+    return trainable
+
+
+def with_defaults(trainable: type[PoolTrainable], scheduler: Any) -> type[PoolTrainable]:
+    # With half the trials diverged, ASHA itself would stop nobody.
+    is_asha = isinstance(scheduler, schedulers.ASHAScheduler)
+    values = {"coordinator_cpus": 0.0, "stop_on_divergence": is_asha}
+    values |= {k: v for k, v in trainable._bound.values.items() if k not in values or v is not None}
+    bound = SettingsSource(trainable._settings_class, values)
+    return type(trainable.__name__, (trainable,), {"_bound": bound, "__module__": __name__})
+
+
+def checked_goal(
+    trainable: type[PoolTrainable], space: Mapping[str, Any], metric: Any, mode: Any
+) -> tuple[str, str]:
+    if not isinstance(metric, str) or not metric:
+        raise refuse("metric", metric, "Give the name of a result's key, such as 'val_loss'.")
+    given = {*space, *(space.get(NAMESPACE) or ())}
+    given |= {name for name, value in trainable._bound.values.items() if value is not None}
+    # Only the default operator's keys are known before a trial has run.
+    is_default = trainable._settings_class is OperatorSettings and not any(
+        "step" in vars(kind) for kind in trainable.__mro__[: trainable.__mro__.index(PoolTrainable)]
+    )
+    is_known = metric in (*_DEFAULT_SCORES, *AUTO_RESULT_KEYS) or _DEFAULT_FACTS.fullmatch(metric)
+    if is_default and "training_operator_cls" not in given and not is_known:
+        raise unknown_metric(metric, _DEFAULT_SCORES)
+    if (chosen := mode_by_name(metric) if mode is None else mode) not in ("min", "max"):
+        raise refuse("mode", mode, f"Give 'min' or 'max', for the best {metric!r}.")
+    return metric, chosen
+
+
+def unknown_metric(metric: str, names: Iterable[str]) -> SettingsError:
+    known = [name for name in names if name != metric]
+    guess = "".join(
+        f" Did you mean {name!r}?" for name in difflib.get_close_matches(metric, known, 1)
+    )
+    return SettingsError(
+        f"The results have no metric {metric!r}.{guess} They have: {', '.join(known)}."
+    )
+
+
+def checked_scheduler(scheduler: Any, metric: str, mode: str) -> Any:
+    if scheduler is None:
+        return None
+    if isinstance(scheduler, str) and scheduler.lower() == "asha":
+        return schedulers.ASHAScheduler(metric=metric, mode=mode, max_t=_NO_LIMIT)
+    if not isinstance(scheduler, schedulers.TrialScheduler):
+        raise refuse("scheduler", scheduler, "Give 'asha', or an instance of a Tune scheduler.")
+    own_trials.set_goal(scheduler, metric, mode)
+    if isinstance(scheduler, schedulers.PopulationBasedTraining):
+        scheduler.keeps_replicas_warm = True  # type: ignore[attr-defined]
+    return scheduler
+
+
+def checked_search(search: Any, seed: int) -> Any:
+    if isinstance(search, str) and search.lower() == "optuna":
+        try:
+            import optuna
+        except ImportError:
+            raise refuse("search", search, "Run pip install 'tune_sgd[optuna]'.") from None
+        from ray.tune.search.optuna import OptunaSearch
+
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        return OptunaSearch(seed=seed % 2**32)
+    if not isinstance(search, Searcher | BasicVariantGenerator | None):
+        raise refuse("search", search, "Give 'optuna', or an instance of a Tune searcher.")
+    return search
+
+
+def check_that_trials_end(trainable: type[PoolTrainable], scheduler: Any, *limits: Any) -> None:
+    """`scheduler` is as the user gave it."""
+    is_endless = trainable._settings_class is OperatorSettings and not own_trials.has_limit(
+        scheduler
+    )
+    if is_endless and all(limit is None for limit in limits):
+        raise SettingsError("These trials would never end. Give max_iterations, or time_budget_s.")

@@ -1,0 +1,31 @@
+"""What a sweep says and writes as it ends."""
+
+from tune_sgd.analysis import report
+from tune_sgd.analysis.experiment import Experiment, load_experiment
+from tune_sgd.errors import TuneSGDError
+from tune_sgd.sweeps.store import Store
+
+
+def finish(
+    experiment: Experiment, store: Store, has_run: bool, first_error: BaseException | None
+) -> None:
+    """Writes the report and prints the winner. Raises if every trial has failed."""
+    sweep, path = experiment._sweep, store.path / "report.html"
+    goal, trials = report.goal_of(sweep, None, None), list(store.ledger.trials.values())
+    if has_run or not path.exists():
+        report.write(sweep, goal, path)
+    if trials and all(trial.end == "failed" for trial in trials):
+        raise first_error or TuneSGDError(
+            f"Every trial in {store.path} has failed. To retry them, pass force_resume=True. The "
+            f"first error was {trials[0].error}"
+        )
+    print(report.winner(sweep, goal) if goal else "No trial has a finite score.")
+    if any(trial.end is None for trial in trials):
+        print("Some trials are not finished. The same call goes on with them.")
+    if failed := sum(trial.end == "failed" for trial in trials):
+        print(f"{failed} of {len(trials)} trials failed. force_resume=True retries them.")
+    print(f"Report: {path}", flush=True)
+
+
+def metric_names(store: Store) -> list[str]:
+    return load_experiment(store.path)._sweep.metric_names()

@@ -1,0 +1,87 @@
+"""What makes a second call the same sweep, and the differences if it is not."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ray.tune.search.sample import Categorical, Domain, Function
+
+from tune_sgd import history
+from tune_sgd.errors import SettingsError
+from tune_sgd.trial.checksums import checksum
+from tune_sgd.trial.trainable import PoolTrainable
+
+
+def about(
+    trainable: type[PoolTrainable], space: Mapping[str, Any], **arguments: Any
+) -> dict[str, Any]:
+    values = dict(_flat(space))
+    code = {f"space[{key!r}]": checksum(value) for key, value in values.items() if callable(value)}
+    return {
+        "arguments": arguments,
+        "space": {key: _described(value) for key, value in values.items()},
+        "trainable": {"kind": trainable._settings_class.__name__, **trainable._checksums, **code},
+    }
+
+
+def check_same(old: Mapping[str, Any], new: Mapping[str, Any], force: bool, path: Any) -> None:
+    differences = [
+        f"{key} was {old[part].get(key, 'absent')}, and is now {new[part].get(key, 'absent')}"
+        for part in ("arguments", "space")
+        for key in _changed(old[part], new[part])
+    ]
+    if differences:
+        raise SettingsError(
+            f"{path} holds another sweep: {'; '.join(differences)}. Nothing was changed. Give a "
+            "new path, or call it as before."
+        )
+    if (changed := _changed(old["trainable"], new["trainable"])) and not force:
+        raise SettingsError(
+            f"The trainable is not the one that began the sweep in {path}: {', '.join(changed)} "
+            "changed. If the earlier results still compare, as after a mended bug or moved data, "
+            "pass force_resume=True. Otherwise give a new path."
+        )
+
+
+def is_random(space: Any) -> bool:
+    parts = space.values() if isinstance(space, Mapping) else space
+    is_group = isinstance(space, Mapping | list | tuple)
+    return isinstance(space, Domain) or (is_group and any(map(is_random, parts)))
+
+
+def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [key for key in {**old, **new} if old.get(key) != new.get(key)]
+
+
+def _flat(space: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in space.items():
+        if isinstance(value, Mapping) and value and "grid_search" not in value:
+            yield from _flat(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _described(value: Any) -> str:
+    """Much as the user typed it, and the same in every process."""
+    if isinstance(value, Categorical):
+        return f"choice({_described(list(value.categories))})"
+    if isinstance(value, Function):
+        return f"sample_from(function {checksum(value.func)})"
+    if isinstance(value, Domain):
+        sampler: Any = value.get_sampler()
+        inner = getattr(sampler, "sampler", sampler)
+        numbers = [v for each in (value, sampler, inner) for v in vars(each).values()]
+        shown = [
+            f"{n:.12g}" for n in dict.fromkeys(n for n in numbers if isinstance(n, int | float))
+        ]
+        kind = type(inner).__name__.strip("_").lower()
+        return f"{kind} {type(value).__name__.lower()}({', '.join(shown)})"
+    if isinstance(value, Mapping):
+        if "grid_search" in value:
+            return f"grid_search({_described(list(value['grid_search']))})"
+        return f"{{{', '.join(sorted(f'{k!r}: {_described(v)}' for k, v in value.items()))}}}"
+    if isinstance(value, list | tuple | set):
+        items = [_described(item) for item in value]
+        return f"[{', '.join(sorted(items) if isinstance(value, set) else items)}]"
+    plain = history.decode(history.encode(value))
+    return json.dumps(plain.tolist() if hasattr(plain, "tolist") else plain, ensure_ascii=False)

@@ -1,0 +1,117 @@
+"""`Store`: a sweep's folder, held by one process, which writes the ledger there."""
+
+import base64
+import contextlib
+import fcntl
+import json
+import os
+import pickle
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tune_sgd import history, ledger
+from tune_sgd.errors import SettingsError, TuneSGDError
+from tune_sgd.files import replacing
+from tune_sgd.ledger import Ledger, TrialRecord
+from tune_sgd.pool.launchers.ray_objects import RaySerialized
+
+_LOCK = ".tune_sgd_lock"
+_SNAPSHOTS = "experiment_state-"
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path, self._file = path, path / ledger.FILE
+        if not self._file.exists() and any(n.startswith(_SNAPSHOTS) for n in os.listdir(path)):
+            raise SettingsError(
+                f"{path} holds an experiment that sweep did not start. Give another path. "
+                "load_experiment reads that one, and Tune can resume it."
+            )
+        content = self._file.read_bytes() if self._file.exists() else b""
+        self.ledger = Ledger(content)
+        self._needs_line_end = content[: self.ledger.length][-1:] not in (b"", b"\n")
+        self._is_cut = self.ledger.length < len(content)
+        if self.ledger.damaged:
+            raise TuneSGDError(
+                f"Line {self.ledger.damaged[0]} of {self._file} is damaged, so the sweep cannot go "
+                "on. Restore that file from a copy. load_experiment still reads the results."
+            )
+
+    def add(self, event: str, **fields: Any) -> None:
+        if self._is_cut:
+            os.truncate(self._file, self.ledger.length)
+        record = {"event": event, **fields}
+        with self._file.open("a", encoding="utf-8") as file:
+            file.write("\n" * self._needs_line_end + json.dumps(record) + "\n")
+        self._is_cut = self._needs_line_end = False
+        self.ledger.apply(record)
+
+    def clear(self) -> None:
+        """Removes what an earlier call left that got no result."""
+        for trial_id in self.ledger.trials:
+            shutil.rmtree(self.path / trial_id, ignore_errors=True)
+        for name in os.listdir(self.path):
+            if name.startswith((_SNAPSHOTS, "searcher-")):
+                (self.path / name).unlink()
+        self._file.unlink(missing_ok=True)
+        self.ledger, self._is_cut, self._needs_line_end = Ledger(), False, False
+
+    def rewind(self, trial: TrialRecord) -> None:
+        """Drops a trial's rows after its last checkpoint, since it will report them again."""
+        folder = self.path / trial.id
+        for later in folder.glob("checkpoint_*"):
+            if later.name > (trial.checkpoint or ""):
+                shutil.rmtree(later)
+        if not (path := folder / f"{history.PREFIX}{history.SUFFIX}").exists():
+            return
+        lines = path.read_bytes().splitlines(keepends=True)
+        ends = [n for n, line in enumerate(lines, 1) if _checkpoint_in(line) == trial.checkpoint]
+        if trial.checkpoint is None or ends:
+            with replacing(path) as partial:
+                partial.write_bytes(b"".join(lines[: ends[-1]] if trial.checkpoint else []))
+
+
+@contextlib.contextmanager
+def opened(path: Any) -> Iterator[Store]:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path).strip():
+        raise SettingsError(f"path={path!r} cannot be used. Give the sweep's folder.")
+    if "://" in str(path):
+        raise SettingsError(
+            f"path={path!r} is a URI, but sweep locks its folder and appends to files there. Give "
+            "a folder that every machine has mounted, or use tune.run with storage_path."
+        )
+    folder = Path(path).expanduser().resolve()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / _LOCK).open("a")
+    except OSError as error:
+        raise SettingsError(f"path={path!r} cannot be used: {error.strerror}.") from error
+    with lock:
+        try:
+            # The system frees it if this process is killed.
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TuneSGDError(
+                f"Another sweep is running in {folder}. Wait for it, or give another path. "
+                "`tune-sgd report --watch` follows it."
+            ) from None
+        yield Store(folder)
+
+
+def config_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config as the ledger holds it."""
+    pickled = base64.b64encode(RaySerialized.of(dict(config), "the space").payload).decode()
+    return {"config": history.encode(config), "pickled": pickled}
+
+
+def config_of(trial: TrialRecord) -> dict[str, Any]:
+    return pickle.loads(base64.b64decode(trial.pickled))  # type: ignore[no-any-return]
+
+
+def _checkpoint_in(line: bytes) -> str | None:
+    with contextlib.suppress(ValueError, AttributeError):
+        if (event := json.loads(line)).get(history.EVENT) == "checkpoint":
+            return str(event.get("name"))
+    return ""

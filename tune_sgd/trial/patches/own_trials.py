@@ -1,0 +1,42 @@
+"""What `sweep` needs of Tune's private names, to make trials that go on from an earlier call."""
+
+from pathlib import Path
+from typing import Any
+
+from ray.train._internal.session import _TrainingResult
+from ray.tune import Checkpoint
+from ray.tune.experiment import Trial
+
+from tune_sgd.trial.patches.donor_checkpoint import offered_checkpoint
+
+
+def put_in_folder(trial: Trial, name: str) -> None:
+    """Tune's `trial_dirname_creator` would add a suffix to a name that it has seen."""
+    trial.relative_logdir = trial.storage.trial_dir_name = name  # type: ignore[assignment,union-attr]
+    trial.init_local_path()
+
+
+def go_on_from(trial: Any, checkpoint: Path, result: dict[str, Any]) -> None:
+    """Tune's `restore_path` would count iterations and checkpoints from 0 again."""
+    trial.storage.current_checkpoint_index = int(checkpoint.name.rpartition("_")[2]) - 1
+    trial.on_checkpoint(_TrainingResult(Checkpoint.from_directory(checkpoint), result))
+
+
+def offered_checkpoints(scheduler: Any) -> list[Any]:
+    """Those that PBT would give to a clone."""
+    states = getattr(scheduler, "_trial_state", {})
+    is_pbt = isinstance(states, dict)
+    live = [state for trial, state in states.items() if not trial.is_finished()] if is_pbt else []
+    return [offered_checkpoint(state) for state in live]
+
+
+def set_goal(scheduler: Any, metric: str, mode: str) -> None:
+    """Gives a scheduler the sweep's metric and mode, unless it has its own."""
+    own_mode = getattr(scheduler, "_mode", None)
+    scheduler.set_search_properties(
+        None if scheduler.metric else metric, None if own_mode else mode
+    )
+
+
+def has_limit(scheduler: Any) -> bool:
+    return hasattr(scheduler, "_max_t") or hasattr(scheduler, "_max_t_attr")
