@@ -16,7 +16,6 @@ TORCH_TESTS := $(addprefix tests/,checkpoint contract data distributed function 
 demo: $(VENV)/.installed
 	rm -rf results/digits
 	$(LOCAL) $(BIN)/python examples/digits_asha.py
-	$(BIN)/tune-sgd report results/digits
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest $(ARGS)

@@ -23,12 +23,15 @@ SCRIPTS = Path(__file__).resolve().parent / "sweeps"
 # Not --standalone, which would look up this machine's name.
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 WARM, COLD, LOOP = "tune_sgd", "tune_sgd without reuse", "tune_sgd, own loop"
+ONE_CALL, TUNED = "sweep", "tuned tune.run"
 V2, V2_POLLED, V1 = "Train v2", "Train v2, short poll", "Train v1"
 OPTUNA, OPTUNA_LOADER = "Optuna", "Optuna, DataLoader"
 COMMANDS = {
     WARM: [SCRIPTS / "by_tune_sgd.py", "--reuse"],
     COLD: [SCRIPTS / "by_tune_sgd.py"],
     LOOP: [SCRIPTS / "by_tune_sgd.py", "--reuse", "--own-loop"],
+    ONE_CALL: [SCRIPTS / "by_tune_sgd.py", "--one-call"],
+    TUNED: [SCRIPTS / "by_tune_sgd.py", "--reuse", "--tuned"],
     V2: [SCRIPTS / "by_ray_train.py"],
     V2_POLLED: [SCRIPTS / "by_ray_train.py", "--short-poll"],
     V1: [SCRIPTS / "by_ray_train.py", "--v1"],
@@ -87,10 +90,18 @@ def contest(title, folder, peers, trials, epochs, own=WARM):
     return ratios
 
 
+def cost_of_one_call(title, folder, trials, epochs, rounds=3):
+    """The two take turns, and each `sweep` is compared with the mean of its two neighbours."""
+    names = [TUNED, *[ONE_CALL, TUNED] * rounds]
+    times = [sweep(name, folder, trials, epochs).seconds for name in names]
+    ratios = [2 * times[n] / (times[n - 1] + times[n + 1]) for n in range(1, len(times), 2)]
+    common.target(f"{title}, {ONE_CALL} / {TUNED}", statistics.median(ratios), most=1.03)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=16)
-    parser.add_argument("--only", choices=["digits", "loop", "fashion"])
+    parser.add_argument("--only", choices=["digits", "loop", "one-call", "fashion"])
     parser.add_argument("--data", help="a folder with Fashion-MNIST")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -107,9 +118,15 @@ def main():
             write_data(folder, *digits(), held_out=360)
             times = contest("digits, own loop", folder, [V2_POLLED], args.trials, 5, own=LOOP)
             common.target(f"digits, {V2_POLLED} / {LOOP}", times[V2_POLLED], least=10)
-        if args.only in (None, "fashion"):
+        if args.only in (None, "one-call"):
+            write_data(folder, *digits(), held_out=360)
+            cost_of_one_call("digits", folder, args.trials, epochs=5)
+        if args.only in (None, "one-call", "fashion"):
             data = fashion_mnist.load(fashion_mnist.locate(args.data), "train")
             write_data(folder, *data.tensors, held_out=5000)
+        if args.only in (None, "one-call"):
+            cost_of_one_call("Fashion-MNIST", folder, args.trials, epochs=2)
+        if args.only in (None, "fashion"):
             # Ray Train would run the loop of Optuna, and start processes for each trial besides.
             peers = [OPTUNA, OPTUNA_LOADER]
             times = contest("Fashion-MNIST, 2 epochs", folder, peers, args.trials, epochs=2)

@@ -11,13 +11,14 @@ from torch.utils.data import DataLoader
 from tests import toys
 from tests.conftest import ROOT
 from tests.function import scripts
+from tests.sweeps import killed
 from tests.trial import released_sweep
 from tune_sgd import load_experiment, load_model
 
 DOCUMENTED = """
     CheckpointError DistributedSGD PopulationBasedTraining PyTorchTrainable PyTorchTrainer
     ReplicaError SettingsError TrainingOperator TuneSGDError load_experiment load_model loggers
-    analysis.experiment.Experiment TrialContext as_trainable
+    analysis.experiment.Experiment TrialContext as_trainable Experiment sweep
 """
 #: Tune's files name these by the modules that they were defined in.
 PICKLED = """
@@ -43,6 +44,17 @@ def test_a_functions_stored_checkpoint_resumes_inside_its_epoch(trials):
     rows = trials.of(train, saved=ROOT / "tests" / "data" / "function_format_1.pt").rows()
     assert [row["global_step"] for row in rows] == [10, 12, 14, 16, 18]
     toys.assert_close(trials.weights(), scripts.untouched(train).modules[0])
+
+
+def test_a_stored_killed_sweep_is_finished(small_ray, tmp_path):
+    with tarfile.open(ROOT / "tests" / "data" / "killed_sweep_ledger_1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert len(load_experiment(tmp_path / "sweep").history) == 3
+    # The trainable's checksum is of bytecode, which another Python compiles differently.
+    options = {"num_samples": 1, "max_iterations": 4, "force_resume": True}
+    resumed, unbroken = (killed.run(tmp_path / name, **options) for name in ("sweep", "new"))
+    losses = resumed.history["val_loss"].tolist()
+    assert losses == pytest.approx(unbroken.history["val_loss"].tolist(), rel=1e-4)
 
 
 def test_an_interrupted_pbt_sweep_of_the_first_release_is_finished(small_ray, tmp_path):

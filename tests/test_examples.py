@@ -9,6 +9,7 @@ import pytest
 from ray import cloudpickle
 
 from tests.conftest import ROOT
+from tune_sgd import load_experiment
 
 
 def example(name):
@@ -20,11 +21,11 @@ def test_the_demo(no_ray, tmp_path):
     output = subprocess.run(
         demo, cwd=tmp_path, text=True, stdout=subprocess.PIPE, check=True
     ).stdout
-    epochs = [int(count) for count in re.findall(r"^\d+ +\w+_\d{5} +\S+ +\d+ +(\d+)", output, re.M)]
+    epochs = load_experiment(tmp_path / "results" / "digits").trials["epoch"]
     assert len(epochs) == 12
     assert min(epochs) < max(epochs) == 30, "ASHA stopped nothing"
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 95
-    assert "tensorboard --logdir" in output
+    assert f"Report: {tmp_path}/results/digits/report.html" in output
 
 
 def test_the_readme_shows_the_demo():

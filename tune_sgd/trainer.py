@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tune_sgd.base_trainer import BaseTrainer
-from tune_sgd.errors import SettingsError
+from tune_sgd.errors import SettingsError, warn
 from tune_sgd.pool.launchers.base import Launcher
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.progress import progress_bar
 from tune_sgd.runners.operator.settings import Creator, OperatorSettings, TrainerSettings
 from tune_sgd.settings.checks import check_count
 from tune_sgd.settings.declaration import declarations, function_taking, method_taking
-from tune_sgd.settings.sources import SettingsSource
+from tune_sgd.settings.groups import LoopSettings
+from tune_sgd.settings.sources import NAMESPACE, SettingsSource
 
 if TYPE_CHECKING:
     from tune_sgd.runners.operator.runner import OperatorRunner  # noqa: F401
@@ -54,7 +55,9 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
     ) -> None:
         _refuse_trial_settings(settings)
         creators = (model_creator, data_creator, optimizer_creator, loss_creator)
-        super().__init__(OperatorSettings, _source(creators, settings))
+        source = _source(creators, settings)
+        _warn_of_settings_in_config(source)
+        super().__init__(OperatorSettings, source)
 
     @classmethod
     def _of_trial(
@@ -240,6 +243,17 @@ def _refuse_trial_settings(settings: Mapping[str, Any]) -> None:
                 f"{name}={settings[name]!r} is for trials only. Leave it out, or pass it to "
                 "PyTorchTrainer.as_trainable."
             )
+
+
+def _warn_of_settings_in_config(source: SettingsSource) -> None:
+    """A trial's config, such as `best_config()`, holds settings beside its hyperparameters."""
+    config = source.values.get("config") or {}
+    names = [*declarations(LoopSettings), NAMESPACE, "config"]
+    if ignored := [n for n in names if config.get(n) is not None and n not in source.values]:
+        warn(
+            f"{ignored} in config reach only your own code here, though a trial takes them as "
+            "settings. To apply them, pass them as keywords, or use Experiment.best_trainer."
+        )
 
 
 def _loop_arguments(num_steps: Any, info: Any) -> tuple[int | None, dict[str, Any]]:

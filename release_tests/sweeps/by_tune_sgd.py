@@ -1,5 +1,7 @@
 """The sweep on tune_sgd, at its default strategy and back end."""
 
+import tempfile
+
 import ray
 import torch
 import work
@@ -7,9 +9,10 @@ from ray import tune
 from torch import nn
 from torch.utils.data import DataLoader
 
+import tune_sgd
 from tune_sgd import PyTorchTrainer, as_trainable
 
-args = work.arguments("--reuse", "--own-loop")
+args = work.arguments("--reuse", "--own-loop", "--tuned", "--one-call")
 folder, epochs = args.folder, args.epochs
 
 
@@ -37,12 +40,26 @@ trainable = PyTorchTrainer.as_trainable(
     batch_size=work.BATCH,
     num_workers=work.WORKERS,
 )
-analysis = tune.run(
-    as_trainable(own_loop, num_workers=work.WORKERS) if args.own_loop else trainable,
-    config={"lr": tune.grid_search(work.rates(args.trials))},
-    stop={"training_iteration": args.epochs},
-    reuse_actors=args.reuse,
-    storage_path=str(folder / "results"),
-    verbose=0,
-)
-work.hand_in(folder, (trial.last_result["val_accuracy"] for trial in analysis.trials))
+trainable = as_trainable(own_loop, num_workers=work.WORKERS) if args.own_loop else trainable
+space, path = {"lr": tune.grid_search(work.rates(args.trials))}, tempfile.mkdtemp(dir=folder)
+if args.one_call:
+    experiment = tune_sgd.sweep(
+        trainable, space, path=path, metric="val_accuracy", max_iterations=epochs
+    )
+    work.hand_in(folder, experiment.trials["val_accuracy"])
+else:
+    options = {}
+    if args.tuned:
+        # What it takes for tune.run to keep the best epoch and our logs, as `sweep` does.
+        saving = tune.CheckpointConfig(checkpoint_frequency=1)
+        options = {"checkpoint_config": saving, "callbacks": tune_sgd.loggers()}
+    analysis = tune.run(
+        trainable,
+        config=space,
+        stop={"training_iteration": epochs},
+        reuse_actors=args.reuse,
+        storage_path=path,
+        verbose=0,
+        **options,
+    )
+    work.hand_in(folder, (trial.last_result["val_accuracy"] for trial in analysis.trials))

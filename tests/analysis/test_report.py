@@ -1,7 +1,12 @@
 import html.parser
+import json
+import os
+import shutil
 import subprocess
 import sys
+import time
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -62,11 +67,13 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(folder):
 
     page = Page(folder / "report.html")
     assert not {"script", "b", "link"} & set(page.tags)
-    assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 3
+    assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 5
     order = [
         "Best trial: t3",
         "which has none",
         "Learning curves",
+        "Parallel coordinates",
+        "Importances",
         "Trials",
         "Errors",
         f"ValueError: {HOSTILE}",
@@ -74,6 +81,53 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(folder):
     places = [page.text.index(text) for text in order]
     assert places == sorted(places)
     assert "reuse_actors" not in page.text
+
+
+#: Loads the report in a frame, and writes down what the browser made of it.
+PROBE = """<iframe src="report.html" width="400" onload="
+    const page = this.contentDocument, all = name => [...page.querySelectorAll(name)];
+    all('summary').forEach(each => each.click());
+    document.body.textContent = JSON.stringify({
+        images: all('img').filter(each => each.naturalWidth).map(each => each.alt),
+        foreign: all('script, b, link').length,
+        overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+        text: page.body.innerText,
+    })"></iframe>"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_report_in_a_browser_as_narrow_as_a_phone(folder, tmp_path):
+    assert main(["report", str(folder), "--output", str(tmp_path / "report.html")]) == 0
+    (tmp_path / "probe.html").write_text(PROBE)
+    flags = """--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom
+        --disable-background-networking --disable-component-update --allow-file-access-from-files"""
+    command = ["chromium", *flags.split(), *["--no-sandbox"] * (os.geteuid() == 0)]
+    command += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
+    dom = subprocess.check_output([*command, (tmp_path / "probe.html").as_uri()])
+    (tmp_path / "dom.html").write_bytes(dom)
+
+    seen = json.loads(Page(tmp_path / "dom.html").text)
+    titles = ["Learning curves", "Hyperparameters", "Parallel coordinates", "Importances", "Time"]
+    assert (seen["images"], seen["foreign"], seen["overflow"]) == (titles, 0, 0)
+    assert seen["text"].startswith("<b>sweep")
+    assert f"Traceback\nValueError: {HOSTILE}" in seen["text"]
+
+
+def test_watch_keeps_the_page_current_until_ctrl_c(tmp_path, monkeypatch):
+    sweep, pages = Sweep(tmp_path), []
+    sweep.attempt("first", {}, [2.0], status="RUNNING")
+
+    def while_waiting(seconds):
+        pages.append((tmp_path / "report.html").read_text())
+        if len(pages) == 2:
+            raise KeyboardInterrupt
+        sweep.attempt("second", {}, [1.0], status="RUNNING")
+
+    monkeypatch.setattr(time, "sleep", while_waiting)
+    assert main(["report", str(sweep.snapshot()), "--watch"]) == 0
+    pages.append((tmp_path / "report.html").read_text())
+    assert ["Best trial: second" in page for page in pages] == [False, True, True]
+    assert ['http-equiv="refresh"' in page for page in pages] == [True, True, False]
 
 
 def test_the_plots_show_the_data_on_axes_that_suit_it(folder):
@@ -85,6 +139,10 @@ def test_the_plots_show_the_data_on_axes_that_suit_it(folder):
     assert axes.collections[-1].get_offsets().tolist() == [[2, 1 / 2], [3, 1 / 4], [4, 1 / 6]]
     assert [bar.get_width() for bar in experiment.plot_time().axes[0].patches][:2] == [0, 15]
     assert experiment.plot_schedule("t1").axes[0].lines[0].get_ydata().tolist() == [1e-3] * 4
+    worst, *leaders = experiment.plot_parallel_coordinates().axes[0].lines
+    heights = [line.get_ydata()[0] for line in (*leaders, worst)]
+    assert np.diff(heights) == pytest.approx([heights[1] - heights[0]] * 3), "lr is on a log axis"
+    assert heights[0] > heights[1]
 
 
 def test_a_sweep_that_mostly_started_up_is_pointed_to_reuse_actors(tmp_path, capsys):

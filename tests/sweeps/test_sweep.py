@@ -48,7 +48,7 @@ def test_the_defaults_and_the_winner_afterwards(small_ray, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     trainable = sweeps.trainable(num_workers=2, dataloader_config=toys.IN_ORDER)
     space = {
-        "lr": tune.grid_search([0.05, 1e6, 1e-4]),
+        "lr": tune.grid_search([0.05, 1e-4, 1e6]),
         "max_grad_norm": tune.choice([None]),
         "batch_size": 6,
     }
@@ -60,6 +60,7 @@ def test_the_defaults_and_the_winner_afterwards(small_ray, tmp_path, monkeypatch
     assert experiment.trials["training_iteration"].tolist() == [3, 1, 1]
     assert experiment.history["pid"].nunique() == 1
     printed = capsys.readouterr()
+    assert printed.out.startswith("Best val_loss")
     assert "lr=0.05" in printed.out
     assert f"Report: {tmp_path}/a b/[1]/report.html" in printed.out
     assert [line[:5] for line in printed.err.splitlines() if "best val_loss" in line] == [

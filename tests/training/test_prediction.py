@@ -112,7 +112,7 @@ def test_evaluate_scores_every_sample_and_changes_nothing(trainer, workers):
         assert result["test_accuracy"] == (output.argmax(1) == TARGETS).sum().item() / 25
         assert result["test_samples"] == 25
     made.predict(DATA)
-    assert toys.scores(made.train()) == toys.scores(other.train())
+    assert toys.scores(made.train(2)) == toys.scores(other.train(2))
     assert torch.equal(toys.weights(made), toys.weights(other))
 
 

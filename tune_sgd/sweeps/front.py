@@ -29,9 +29,8 @@ from tune_sgd.trial.loggers import loggers
 
 #: What Tune logs that the sweep says in its own words, or that is not true of it.
 _TUNES_NOTES = ("Trials did not complete", "Wrote the latest", "Experiment has been interrupted")
-
-
-_PRINTS_ERRORS = "TUNE_PRINT_ALL_TRIAL_ERRORS"
+#: Without these, Tune prints every trial's traceback and a banner, even at `verbose=0`.
+_QUIET = {"TUNE_PRINT_ALL_TRIAL_ERRORS": "0", "RAY_AIR_NEW_OUTPUT": "0"}
 
 
 def sweep(
@@ -182,11 +181,11 @@ def _quiet_tune() -> Iterator[None]:
 
     logger = logging.getLogger("ray.tune.tune")
     logger.addFilter(is_kept)
-    is_ours = _PRINTS_ERRORS not in os.environ
-    os.environ.setdefault(_PRINTS_ERRORS, "0")
+    added = {name: value for name, value in _QUIET.items() if name not in os.environ}
+    os.environ.update(added)
     try:
         yield
     finally:
         logger.removeFilter(is_kept)
-        if is_ours:
-            os.environ.pop(_PRINTS_ERRORS, None)
+        for name in added:
+            os.environ.pop(name, None)
