@@ -49,7 +49,7 @@ def test_a_functions_stored_checkpoint_resumes_inside_its_epoch(trials):
 def test_a_stored_killed_sweep_is_finished(small_ray, tmp_path):
     with tarfile.open(ROOT / "tests" / "data" / "killed_sweep_ledger_1.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
-    assert len(load_experiment(tmp_path / "sweep").history) == 3
+    assert len(load_experiment(tmp_path / "sweep").history) == 4
     # The trainable's checksum is of bytecode, which another Python compiles differently.
     options = {"num_samples": 1, "max_iterations": 4, "force_resume": True}
     resumed, unbroken = (killed.run(tmp_path / name, **options) for name in ("sweep", "new"))

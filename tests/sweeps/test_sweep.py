@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pandas as pd
 import pytest
@@ -37,6 +38,7 @@ def counting(config, trial):
     for epoch in trial.epochs(config.get("epochs")):
         if config["lr"] in config.get("fails", ()):
             raise ValueError(f"no such rate: {config['lr']}")
+        time.sleep(config.get("epoch_s", 0))
         trial.report(val_loss=config["lr"] + abs(epoch - 2))
 
 
@@ -188,15 +190,17 @@ def test_ctrl_c_and_a_time_budget_leave_a_sweep_that_goes_on(small_ray, tmp_path
         def on_trial_result(self, result, **_):
             if result["training_iteration"] == 2:
                 with pytest.raises(TuneSGDError, match="Another sweep is running"):
-                    sweep(quick(), RATES, **call)
+                    sweep(quick(), **call)
                 os.kill(os.getpid(), signal.SIGINT)
 
-    call = {"path": tmp_path, "metric": "val_loss"}
+    # Slow epochs, so that the budget ends in the middle of one.
+    call = {"space": RATES | {"epoch_s": 0.4}, "path": tmp_path, "metric": "val_loss"}
     with pytest.raises(KeyboardInterrupt):
-        sweep(quick(), RATES, callbacks=[Interrupt()], **call)
-    reached = len(sweep(quick(), RATES, time_budget_s=3, **call).history)
-    experiment = sweep(quick(), RATES, max_iterations=reached + 2, **call)
-    assert experiment.history["training_iteration"].tolist() == list(range(1, reached + 3))
+        sweep(quick(), callbacks=[Interrupt()], **call)
+    reached = len(sweep(quick(), time_budget_s=2, **call).history)
+    history = sweep(quick(), max_iterations=reached + 2, **call).history
+    for name in ("training_iteration", "epoch"):
+        assert history[name].tolist() == list(range(1, reached + 3))
 
 
 @pytest.mark.parametrize("synch", [True, False])

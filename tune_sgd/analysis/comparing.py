@@ -59,17 +59,18 @@ def importances(sweep: Sweep, goal: Goal, iteration: int | None) -> "pd.Series[f
 def _at_equal_budget(sweep: Sweep, iteration: int | None) -> pd.DataFrame:
     """Each trial's first row of one iteration. By default, the last that early stopping spared."""
     rows, trials = sweep.rows, sweep.trials
+    is_sound = trials["diverged"].ne(True) if "diverged" in trials else True
+    ended = trials[trials["status"].eq("TERMINATED") & is_sound]
     if iteration is None:
-        is_sound = trials["diverged"].ne(True) if "diverged" in trials else True
-        ended = trials[trials["status"].eq("TERMINATED") & is_sound]
         reached = (ended if len(ended) else trials)["training_iteration"]
         # After an exploit, a score is no longer the work of one config.
         mutated = rows["training_iteration"].iloc[sweep.mutations] - 1
         iteration = max(1, int(pd.concat([reached, mutated]).min()))
     rows = rows[rows["training_iteration"] <= iteration]
     at = rows[rows["training_iteration"] == iteration]
-    if "diverged" in rows:
-        # One that ended as it diverged would have been no better later on.
+    # One that ended as it diverged would have been no better later on. But once other bad trials
+    # have been stopped, it alone would stand for them all.
+    if "diverged" in rows and not ended["training_iteration"].lt(iteration).any():
         at = pd.concat([at, rows[rows["diverged"].eq(True)].assign(training_iteration=iteration)])
     return at.drop_duplicates("trial_id").reset_index(drop=True)
 

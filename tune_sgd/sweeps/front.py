@@ -126,6 +126,9 @@ def sweep(
                     max_failures=max_failures,
                 )
             first_error = recorder.first_error
+            for trial in store.ledger.trials.values():
+                if trial.end is None:
+                    store.rewind(trial)
         retention.prune()
         experiment = load_experiment(store.path)
         experiment._whole_config = lambda trial_id: config_of(store.ledger.trials[trial_id])

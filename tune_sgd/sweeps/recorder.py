@@ -1,5 +1,6 @@
 """Following a running sweep: the stopper and the callback that keep its ledger."""
 
+import json
 import os
 import pickle
 from pathlib import Path
@@ -69,6 +70,10 @@ class Recorder(Callback):
     def on_checkpoint(
         self, iteration: int, trials: Any, trial: Trial, checkpoint: Any, **_: Any
     ) -> None:
+        origin = json.loads(Path(checkpoint.path, history.ORIGIN_FILE).read_text()) or {}
+        if origin.get("iteration") != trial.last_result.get("training_iteration"):
+            # As at the end of a time budget, which saves an iteration that Tune never hears of.
+            return
         record = self._store.ledger.trials[trial.trial_id]
         is_mutated = history.encode(trial.config) != record.config
         self._store.add(
