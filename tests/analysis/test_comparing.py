@@ -34,14 +34,14 @@ def test_folds_are_averaged_and_a_lucky_one_does_not_win(tmp_path):
 def test_importances_are_not_biased_by_early_stopping(tmp_path):
     """Only `lr` changes a score, but `luck` decides who trains on to a far better one."""
     sweep, generator = Sweep(tmp_path), np.random.default_rng(0)
-    for number, (exponent, luck) in enumerate(generator.random((40, 2)).tolist()):
+    for number, (exponent, luck) in enumerate(generator.random((150, 2)).tolist()):
         losses = [exponent + 100 / n for n in range(1, 9 if luck > 0.5 else 3)]
         config = {"lr": 1e-4**exponent, "luck": luck, "kind": ["a", None][number % 2]}
         sweep.attempt(f"t{number}", config, losses)
     sweep.attempt("wild", {"lr": 1e-4, "luck": 0.3, "kind": "a"}, [1e30])
     experiment = load_experiment(sweep.snapshot())
 
-    assert experiment.trials[:40].corr(numeric_only=True)["val_loss"]["config/luck"] < -0.8
+    assert experiment.trials[:150].corr(numeric_only=True)["val_loss"]["config/luck"] < -0.8
     for iteration, name in [(None, "val_loss at iteration 2"), (8, "val_loss at iteration 8")]:
         shares = experiment.importances(iteration=iteration)
         assert (shares.name, set(shares.index)) == (name, {"lr", "luck", "kind"})
