@@ -54,6 +54,8 @@ def _report(args: argparse.Namespace) -> None:
     from tune_sgd.analysis.folder import Folder
     from tune_sgd.analysis.sweep import Sweep
 
+    if args.watch and "://" not in args.folder:
+        _wait_for_files(Path(args.folder).expanduser())
     sweep = Sweep(Folder(args.folder))
     goal = report.goal_of(sweep, args.metric, args.mode)
     table = report.leaderboard(sweep, goal)
@@ -78,6 +80,13 @@ def _report(args: argparse.Namespace) -> None:
                 print(f"Updated: {len(sweep.trials)} trials, {len(sweep.rows)} results", flush=True)
     # A page that nothing updates should stop reloading.
     report.write(sweep, goal, args.output)
+
+
+def _wait_for_files(folder: Path) -> None:
+    if not folder.exists():
+        print(f"Waiting for a sweep to start in {folder}.", flush=True)
+        while not any(folder.glob("*.json*")):
+            time.sleep(_WATCH_S)
 
 
 def _export(args: argparse.Namespace) -> None:

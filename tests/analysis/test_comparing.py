@@ -31,6 +31,17 @@ def test_folds_are_averaged_and_a_lucky_one_does_not_win(tmp_path):
         experiment.summary("lr")
 
 
+@pytest.mark.parametrize("status", ["ERROR", "RUNNING"])
+def test_a_fold_that_did_not_finish_does_not_count(tmp_path, status):
+    sweep = Sweep(tmp_path)
+    for lr, fold in [(1, 0), (2, 0), (2, 1)]:
+        sweep.attempt(f"{lr}-{fold}", {"lr": lr, "fold": fold}, [lr, lr])
+    sweep.attempt("cut", {"lr": 1, "fold": 1}, [1], status=status)
+    with pytest.warns(UserWarning, match="not finished: .*cut"):
+        table = load_experiment(sweep.snapshot()).summary("fold")
+    assert table[["config/lr", "count"]].to_numpy().tolist() == [[2, 2], [1, 1]]
+
+
 def test_importances_are_not_biased_by_early_stopping(tmp_path):
     """Only `lr` changes a score, but `luck` decides who trains on to a far better one."""
     sweep, generator = Sweep(tmp_path), np.random.default_rng(0)

@@ -130,6 +130,18 @@ def test_watch_keeps_the_page_current_until_ctrl_c(tmp_path, monkeypatch):
     assert ['http-equiv="refresh"' in page for page in pages] == [True, True, False]
 
 
+def test_watch_waits_for_a_sweep_that_is_about_to_start(tmp_path, monkeypatch):
+    def while_waiting(seconds):
+        if (tmp_path / "later").exists():
+            raise KeyboardInterrupt
+        (sweep := Sweep(tmp_path / "later")).fail("a", {}, "ImportError: no module")
+        sweep.snapshot()
+
+    monkeypatch.setattr(time, "sleep", while_waiting)
+    assert main(["report", str(tmp_path / "later"), "--watch"]) == 0
+    assert "ImportError: no module" in Page(tmp_path / "later" / "report.html").text
+
+
 def test_the_plots_show_the_data_on_axes_that_suit_it(folder):
     experiment = load_experiment(folder)
     panels = {axes.get_xlabel(): axes for axes in experiment.plot_hyperparameters().axes}

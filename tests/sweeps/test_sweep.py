@@ -78,6 +78,9 @@ def test_the_defaults_and_the_winner_afterwards(small_ray, tmp_path, monkeypatch
         assert trainer.apply_all_operators(lambda op: op.config["kind"]) == [nn.Tanh]
         trainer.train()
         toys.assert_close(trainer, toys.plain_training(epochs=best + 1))
+    other = sweeps.trainable(dataloader_config=toys.IN_ORDER, model_creator=lambda c: toys.mlp(c))
+    with pytest.warns(UserWarning, match="model_creator changed since the sweep"):
+        experiment.best_trainer(other, num_workers=0).shutdown()
     with pytest.raises(SettingsError, match=r"config=\{'kind': ...\}"):
         tune_sgd.load_experiment("a b/[1]").best_trainer(trainable)
 
@@ -173,6 +176,20 @@ def test_an_error_is_shown_once_and_raised_if_all_fail(small_ray, tmp_path, caps
     assert "no such rate: 2" in (tmp_path / "report.html").read_text()
 
 
+def test_a_bad_setting_is_raised_as_it_is(small_ray, tmp_path):
+    call = {"path": tmp_path, "metric": "val_loss", "max_iterations": 1}
+    with pytest.raises(SettingsError, match=r"^batch_size=1\.5 cannot be used"):
+        sweep(sweeps.trainable(num_workers=0), {"batch_size": 1.5}, **call)
+
+
+def test_a_larger_max_t_trains_on(small_ray, tmp_path):
+    call = {"space": RATES, "path": tmp_path, "metric": "val_loss"}
+    sweep(quick(), scheduler=tune.schedulers.ASHAScheduler(max_t=2), **call)
+    longer = tune.schedulers.ASHAScheduler(max_t=3)
+    with pytest.warns(UserWarning, match="max_t=3, before max_iterations"):
+        assert len(sweep(quick(), scheduler=longer, max_iterations=5, **call).history) == 3
+
+
 def test_a_misspelt_metric_ends_the_sweep_at_its_first_result(small_ray, tmp_path):
     operator = sweeps.trainable(num_workers=0, training_operator_cls=tune_sgd.TrainingOperator)
     call = {"path": tmp_path, "mode": "min", "max_iterations": 2, "max_concurrent_trials": 1}
@@ -252,7 +269,8 @@ def test_a_bare_function_over_folds(small_ray, tmp_path):
     ("changes", "message"),
     [
         ({"metric": "val_acc"}, "Did you mean 'val_accuracy'"),
-        ({"metric": "lr"}, "mode=None"),
+        ({"metric": "lr"}, "Check its spelling, or give mode"),
+        ({"scheduler": tune.schedulers.ASHAScheduler(mode="max")}, "has the opposite"),
         ({"max_iterations": None}, "never end"),
         ({"scheduler": "pbt"}, "'asha', or an instance"),
         ({"search": OptunaSearch}, "'optuna', or an instance"),

@@ -59,6 +59,21 @@ def test_a_call_returns_a_bounded_chunk_and_a_kill_between_two_loses_nothing(
     assert (fired(tmp_path), sizes) == (1, [2, 2, 1])
 
 
+@pytest.mark.parametrize("extras", [(), (INPUTS > 0,)])
+def test_an_optional_input_is_not_taken_for_the_target_or_the_reverse(trainer, extras):
+    class Masked(nn.Linear):
+        def forward(self, inputs, mask=None):
+            return super().forward(inputs if mask is None else inputs * mask)
+
+    data = TensorDataset(INPUTS, *extras, TARGETS)
+    settings = {"model_creator": lambda c: Masked(INPUTS.shape[1], 3)}
+    made, other = (trained(trainer, n, data_creator=lambda c: data, **settings) for n in (2, 0))
+    expected = made.get_model()(INPUTS, *extras).detach()
+    for form in (TensorDataset(INPUTS, *extras), data):
+        torch.testing.assert_close(made.predict(form), expected)
+    assert made.train()["train_loss"] == pytest.approx(other.train()["train_loss"])
+
+
 def test_a_hooks_structure_is_kept_over_micro_batches(trainer):
     class Labelling(TrainingOperator):
         def predict_batch(self, batch):

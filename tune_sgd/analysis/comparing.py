@@ -21,6 +21,13 @@ def summary(sweep: Sweep, goal: Goal, over: str | Sequence[str]) -> pd.DataFrame
         known = [name.removeprefix("config/") for name in sweep.searched]
         raise SettingsError(f"over={over!r} names no hyperparameter. These vary: {listed(known)}.")
     leaders, others = sweep.leaders(goal), [name for name in sweep.searched if name not in columns]
+    # A trial that did not finish might have scored better, so it must not pass for a whole fold.
+    status = leaders["trial_id"].map(sweep.trials.set_index("trial_id")["status"])
+    if len(partial := leaders["trial_id"][status.isin(["ERROR", "RUNNING", "PAUSED", "PENDING"])]):
+        if len(partial) == len(leaders):
+            raise TuneSGDError("No trial has finished with a score, so there is no summary yet.")
+        warn(f"Left out the trials that failed or are not finished: {listed(partial.tolist())}.")
+        leaders = leaders.drop(partial.index)
     # As text, since a list or None cannot be a group's key.
     keys = [repr(row) for row in leaders[others].to_numpy().tolist()]
     scores = leaders[goal.metric].groupby(np.array(keys), sort=False)

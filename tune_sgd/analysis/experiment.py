@@ -138,7 +138,14 @@ class Experiment:
         given = {*settings, *(settings.get("config") or ())}
         config = _with_objects(attempt.config, self._whole_config(attempt.trial_id), given)
         settings.setdefault("seed", int(self._sweep.rows["seed"].iloc[row]))
-        return PyTorchTrainer._of_trial(trainable, config, settings, self._file_of(checkpoint))
+        trainer = PyTorchTrainer._of_trial(trainable, config, settings, self._file_of(checkpoint))
+        old, new = self._sweep.folder.checksums, trainable._checksums
+        if changed := [name for name in new if old and old.get(name) != new[name]]:
+            warnings.warn(
+                f"{', '.join(changed)} changed since the sweep, so the winner may score otherwise.",
+                stacklevel=2,
+            )
+        return trainer
 
     def best_checkpoint(self, metric: str | None = None, mode: str | None = None) -> Path | str:
         """The folder of the best checkpoint. It warns if a better row had none."""

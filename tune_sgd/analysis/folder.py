@@ -63,6 +63,8 @@ class Folder:
         self.metric: str | None = None
         #: Whether `sweep` ran it.
         self.has_ledger = False
+        #: Of its trainable's settings, if `sweep` ran it.
+        self.checksums: dict[str, str] = {}
         self.trials = self._find_trials(own)
 
     def read(self, *parts: str) -> bytes:
@@ -110,7 +112,7 @@ class Folder:
 
     def _trials_in_ledger(self, entries: dict[str, list[str]]) -> list[TrialFolder]:
         book, self.has_ledger = ledger.Ledger(self.read(ledger.FILE)), True
-        given = book.about.get("arguments", {})
+        given, self.checksums = book.about.get("arguments", {}), book.about.get("trainable", {})
         self.metric, self.mode = given.get("metric"), given.get("mode")
         trials = {
             name: TrialFolder(name, sorted(names))

@@ -17,6 +17,7 @@ from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch
 from tune_sgd.data.stream import StreamReader
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
+from tune_sgd.seeding import isolated_rng
 from tune_sgd.settings.groups import DataSettings
 
 
@@ -100,6 +101,13 @@ class ShardedLoader:
             self._padding = first._replace(samples=0, last=True)
         return self._padding
 
+    def example_batch(self) -> Any:
+        """The first batch. An open epoch is closed for it, and later goes on from its cursor."""
+        if self._padding is None:
+            self.stop_subprocesses()
+        with isolated_rng():
+            return self.padding_batch().batch
+
     def empty_error(self) -> SettingsError:
         if self.source.drop_last:
             fix = f"With drop_last=True it needs batch_size={self.source.batch_size} samples."
@@ -137,7 +145,7 @@ def loader_for(
     if not is_data(data) or isinstance(data, tuple):
         raise SettingsError(
             f"The {role} data is a {type(data).__name__}. Give a Dataset, an IterableDataset or a "
-            "DataLoader. Wrap inputs and targets in a TensorDataset."
+            "DataLoader, or for predict a tensor. Wrap inputs and targets in a TensorDataset."
         )
     whole = dataclasses.replace(settings, shard_data=True, validation_samples=None)
     source = describe(data, role, whole, options, comm.rank, comm.size)

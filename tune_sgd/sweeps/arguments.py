@@ -10,11 +10,11 @@ from ray.tune import schedulers
 from ray.tune.result import AUTO_RESULT_KEYS
 from ray.tune.search import BasicVariantGenerator, Searcher
 
-from tune_sgd.errors import SettingsError
+from tune_sgd.errors import SettingsError, warn
 from tune_sgd.metrics import mode_by_name
 from tune_sgd.runners.operator.settings import OperatorSettings
 from tune_sgd.settings.checks import refuse
-from tune_sgd.settings.sources import NAMESPACE, SettingsSource
+from tune_sgd.settings.sources import NAMESPACE
 from tune_sgd.trial.function import as_trainable
 from tune_sgd.trial.patches import own_trials
 from tune_sgd.trial.trainable import PoolTrainable
@@ -36,15 +36,6 @@ def checked_trainable(trainable: Any) -> type[PoolTrainable]:
     return trainable
 
 
-def with_defaults(trainable: type[PoolTrainable], scheduler: Any) -> type[PoolTrainable]:
-    # With half the trials diverged, ASHA itself would stop nobody.
-    is_asha = isinstance(scheduler, schedulers.ASHAScheduler)
-    values = {"coordinator_cpus": 0.0, "stop_on_divergence": is_asha}
-    values |= {k: v for k, v in trainable._bound.values.items() if k not in values or v is not None}
-    bound = SettingsSource(trainable._settings_class, values)
-    return type(trainable.__name__, (trainable,), {"_bound": bound, "__module__": __name__})
-
-
 def checked_goal(
     trainable: type[PoolTrainable], space: Mapping[str, Any], metric: Any, mode: Any
 ) -> tuple[str, str]:
@@ -59,7 +50,12 @@ def checked_goal(
     is_known = metric in (*_DEFAULT_SCORES, *AUTO_RESULT_KEYS) or _DEFAULT_FACTS.fullmatch(metric)
     if is_default and "training_operator_cls" not in given and not is_known:
         raise unknown_metric(metric, _DEFAULT_SCORES)
-    if (chosen := mode_by_name(metric) if mode is None else mode) not in ("min", "max"):
+    if (chosen := mode_by_name(metric) if mode is None else mode) is None:
+        raise SettingsError(
+            f"The name {metric!r} does not tell whether lower or higher is better. Check its "
+            "spelling, or give mode='min' or mode='max'."
+        )
+    if chosen not in ("min", "max"):
         raise refuse("mode", mode, f"Give 'min' or 'max', for the best {metric!r}.")
     return metric, chosen
 
@@ -81,10 +77,24 @@ def checked_scheduler(scheduler: Any, metric: str, mode: str) -> Any:
         return schedulers.ASHAScheduler(metric=metric, mode=mode, max_t=_NO_LIMIT)
     if not isinstance(scheduler, schedulers.TrialScheduler):
         raise refuse("scheduler", scheduler, "Give 'asha', or an instance of a Tune scheduler.")
-    own_trials.set_goal(scheduler, metric, mode)
+    if own_trials.set_goal(scheduler, metric, mode) not in (None, mode):
+        raise SettingsError(
+            f"The sweep has mode={mode!r} for {metric!r}, and its scheduler has the opposite, so "
+            "it would stop the best trials. Make them agree."
+        )
     if isinstance(scheduler, schedulers.PopulationBasedTraining):
         scheduler.keeps_replicas_warm = True  # type: ignore[attr-defined]
     return scheduler
+
+
+def iteration_limit(scheduler: Any, max_iterations: int | None) -> int | None:
+    """ASHA's `max_t` is a limit too, so that a larger one later trains on."""
+    is_asha = isinstance(scheduler, schedulers.ASHAScheduler)
+    if not is_asha or (max_t := own_trials.most_iterations(scheduler)) in (None, _NO_LIMIT):
+        return max_iterations
+    if max_iterations is not None and max_iterations > max_t:
+        warn(f"Trials end at the scheduler's max_t={max_t}, before max_iterations. Raise it.")
+    return int(min(max_t, max_iterations or max_t))
 
 
 def checked_search(search: Any, seed: int) -> Any:

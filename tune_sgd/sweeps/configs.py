@@ -99,7 +99,8 @@ class SearchedConfigs(Configs):
             is_set = not space or searcher.set_search_properties(metric, mode, space)
         except ValueError as error:
             raise SettingsError(
-                f"{type(searcher).__name__} cannot take this space: {error}"
+                f"{type(searcher).__name__} cannot take this space: {error} Use tune.choice in "
+                "place of a grid, or leave out search."
             ) from None
         if not is_set and is_random(space):
             raise SettingsError(

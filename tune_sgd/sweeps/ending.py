@@ -19,7 +19,8 @@ def finish(
             f"Every trial in {store.path} has failed. To retry them, pass force_resume=True. The "
             f"first error was {trials[0].error}"
         )
-    print(report.winner(sweep, goal) if goal else "No trial has a finite score.")
+    lacking = "a finite score" if len(sweep.rows) else "a result yet"
+    print(report.winner(sweep, goal) if goal else f"No trial has {lacking}.")
     if any(trial.end is None for trial in trials):
         print("Some trials are not finished. The same call goes on with them.")
     if failed := sum(trial.end == "failed" for trial in trials):

@@ -19,6 +19,7 @@ from tune_sgd.runners.function.settings import NO_METRIC
 from tune_sgd.settings import checks
 from tune_sgd.sweeps import arguments, ending, identity
 from tune_sgd.sweeps.configs import Configs, GeneratedConfigs, SearchedConfigs
+from tune_sgd.sweeps.defaults import with_defaults
 from tune_sgd.sweeps.progress import Progress
 from tune_sgd.sweeps.queue import TrialQueue, lacks_trials
 from tune_sgd.sweeps.recorder import Limit, Recorder
@@ -28,7 +29,13 @@ from tune_sgd.sweeps.store import Store, config_of, opened
 from tune_sgd.trial.loggers import loggers
 
 #: What Tune logs that the sweep says in its own words, or that is not true of it.
-_TUNES_NOTES = ("Trials did not complete", "Wrote the latest", "Experiment has been interrupted")
+_TUNES_NOTES = (
+    "Trials did not complete",
+    "Wrote the latest",
+    "Experiment has been interrupted",
+    "Failed to fetch metrics",
+)
+_TUNES_LOGGERS = ("ray.tune.tune", "ray.tune.analysis.experiment_analysis")
 #: Without these, Tune prints every trial's traceback and a banner, even at `verbose=0`.
 _QUIET = {"TUNE_PRINT_ALL_TRIAL_ERRORS": "0", "RAY_AIR_NEW_OUTPUT": "0"}
 
@@ -90,6 +97,7 @@ def sweep(
     seed = _optional(checks.count_from_zero, "seed", seed)
     arguments.check_that_trials_end(trainable, scheduler, max_iterations, time_budget_s)
     scheduler = arguments.checked_scheduler(scheduler, metric, mode)
+    max_iterations = arguments.iteration_limit(scheduler, max_iterations)
 
     with opened(path) as store:
         earlier = store.ledger.about if store.ledger.has_results else None
@@ -117,7 +125,7 @@ def sweep(
                 _run(
                     store,
                     recorder,
-                    arguments.with_defaults(trainable, scheduler),
+                    with_defaults(trainable, scheduler),
                     search_alg=queue,
                     scheduler=scheduler,
                     stop=limit,
@@ -182,13 +190,14 @@ def _quiet_tune() -> Iterator[None]:
     def is_kept(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith(_TUNES_NOTES)
 
-    logger = logging.getLogger("ray.tune.tune")
-    logger.addFilter(is_kept)
+    for name in _TUNES_LOGGERS:
+        logging.getLogger(name).addFilter(is_kept)
     added = {name: value for name, value in _QUIET.items() if name not in os.environ}
     os.environ.update(added)
     try:
         yield
     finally:
-        logger.removeFilter(is_kept)
+        for name in _TUNES_LOGGERS:
+            logging.getLogger(name).removeFilter(is_kept)
         for name in added:
             os.environ.pop(name, None)

@@ -1,6 +1,6 @@
 """How the default operator reads a batch, and gets a loss and an accuracy from it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,7 @@ def forward(model: nn.Module, criterion: Any, given: bool, batch: Any) -> tuple[
     else:
         found = type(batch).__name__
         if isinstance(batch, _SEQUENCES):
-            found += f" of length {len(batch)}"
+            found += f" of length {len(batch)}, with no target"
         raise SettingsError(
             f"The default operator cannot read a batch that is a {found}. Expected a tuple "
             "(inputs..., target) or a dict of the model's keywords. For anything else, override "
@@ -57,13 +57,17 @@ def forward(model: nn.Module, criterion: Any, given: bool, batch: Any) -> tuple[
     return criterion(scores, target), Prediction(scores, target)
 
 
-def predict(model: nn.Module, batch: Any) -> Any:
+def predict(model: nn.Module, batch: Any, batch_with_target: Callable[[], Any]) -> Any:
     """The model's output for a batch that may lack its target."""
     if isinstance(batch, Mapping):
         output = model(**{key: value for key, value in batch.items() if key not in _TARGET_KEYS})
     elif isinstance(batch, _SEQUENCES):
         # The last is no target if the model cannot do without it.
         has_target = len(batch) > 1 and accepts(model.forward, len(batch) - 1)
+        if has_target and accepts(model.forward, len(batch)):
+            # It may be an optional input, such as a mask.
+            whole = batch_with_target()
+            has_target = not isinstance(whole, _SEQUENCES) or len(batch) >= len(whole)
         output = model(*(batch[:-1] if has_target else batch))
     else:
         output = model(batch)

@@ -41,6 +41,9 @@ class TrainingLoop:
         self._strategy = self.state.strategy
         self._weights = operator._tune_sgd.weights
         self._own_steps = bool({"train_batch", "train_epoch"} & overridden_hooks(type(operator)))
+        # Opening a training stream once more might advance it.
+        examples = validation if validation and train.source.is_iterable else train
+        operator._tune_sgd.example_batch = examples.example_batch
 
     def train(self, num_steps: int | None, info: Mapping[str, Any]) -> dict[str, Any]:
         start, state, strategy = time.perf_counter(), self.state, self._strategy

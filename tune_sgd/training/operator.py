@@ -30,6 +30,8 @@ class OperatorContext:
     answers: Any = None
     #: During validation, where `compute_loss` leaves the scores and targets for the accuracy.
     predictions: list[Prediction] | None = None
+    #: Gives a batch of the run's own data, which shows `predict_batch` where the target is.
+    example_batch: Callable[[], Any] = lambda: None
 
 
 class TrainingOperator:
@@ -131,7 +133,8 @@ class TrainingOperator:
         Return a tensor with a row for each sample, a list with an item for each, or a tuple or
         dict of those. By default, the output of `inference_model` on the batch less its target.
         """
-        return default_loss.predict(_only(inference_models(self), "model"), batch)
+        model = _only(inference_models(self), "model")
+        return default_loss.predict(model, batch, self._tune_sgd.example_batch)
 
     def inference_model(self) -> Any:
         """What `get_model`, `load_model`, `best_model` and `predict` use, such as a moving average.

@@ -30,12 +30,18 @@ def offered_checkpoints(scheduler: Any) -> list[Any]:
     return [offered_checkpoint(state) for state in live]
 
 
-def set_goal(scheduler: Any, metric: str, mode: str) -> None:
-    """Gives a scheduler the sweep's metric and mode, unless it has its own."""
+def set_goal(scheduler: Any, metric: str, mode: str) -> str | None:
+    """Gives a scheduler the metric and mode that it lacks. Returns its own mode for `metric`."""
     own_mode = getattr(scheduler, "_mode", None)
     scheduler.set_search_properties(
         None if scheduler.metric else metric, None if own_mode else mode
     )
+    return own_mode if scheduler.metric == metric else None
+
+
+def most_iterations(asha: Any) -> Any:
+    """None if it counts something else."""
+    return asha._max_t if asha._time_attr == "training_iteration" else None
 
 
 def has_limit(scheduler: Any) -> bool:

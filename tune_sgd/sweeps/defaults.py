@@ -1,0 +1,37 @@
+"""The trainable as `sweep` runs it."""
+
+from typing import Any
+
+from ray.tune import schedulers
+
+from tune_sgd.errors import SettingsError
+from tune_sgd.settings.sources import SettingsSource
+from tune_sgd.trial.trainable import PoolTrainable
+
+
+class _FailsAtFirstCall(PoolTrainable):
+    """An error in an actor's constructor loses its type, and Ray prints it for every trial."""
+
+    _refusal: SettingsError | None = None
+
+    def setup(self, config: dict[str, Any], **parameters: Any) -> None:
+        self._refusal = None
+        try:
+            super().setup(config, **parameters)
+        except SettingsError as error:
+            self._refusal = error
+
+    def _live_session(self) -> Any:
+        if self._refusal is not None:
+            raise self._refusal
+        return super()._live_session()
+
+
+def with_defaults(trainable: type[PoolTrainable], scheduler: Any) -> type[PoolTrainable]:
+    # With half the trials diverged, ASHA itself would stop nobody.
+    is_asha = isinstance(scheduler, schedulers.ASHAScheduler)
+    values = {"coordinator_cpus": 0.0, "stop_on_divergence": is_asha}
+    values |= {k: v for k, v in trainable._bound.values.items() if k not in values or v is not None}
+    bound = SettingsSource(trainable._settings_class, values)
+    attributes = {"_bound": bound, "__module__": __name__}
+    return type(trainable.__name__, (trainable, _FailsAtFirstCall), attributes)
