@@ -30,6 +30,7 @@ bench: $(VENV)/.installed
 
 release: $(VENV)/.installed
 	$(BIN)/python release_tests/installs.py
+	$(BIN)/python release_tests/pbt_example.py
 	$(BIN)/python release_tests/fashion_accuracy.py
 
 soak: $(VENV)/.installed

@@ -80,14 +80,14 @@ def _content(
         return len(value) if len(value) > room else sorted(_digest(inner(v, room=1)) for v in value)
     if isinstance(value, list | tuple):
         items = value[: min(room, _MOST_ITEMS)]
-        return [inner(item, room=room // len(items)) for item in items]
+        return [inner(item, room=room // (len(items) + 1)) for item in items]
     # Reading may fail, as for a config's missing value, where the user's code never would.
     with contextlib.suppress(Exception):
         if (fields := None if hasattr(type(value), "shape") else as_mapping(value)) is not None:
             # Of a script's arguments, only those that the function reads: `num_samples` may change.
             keys = [k for k in used if k in fields]
             keys = keys or [*itertools.islice(fields, min(room, _MOST_ITEMS))]
-            share = room // max(len(keys), 1)
+            share = room // (len(keys) + 1)
             return sorted(_digest((inner(k), inner(fields[k], room=share))) for k in keys)
     # Only a torch module's options, since other objects may hold a time or a counter.
     options = vars(value).items() if hasattr(type(value), "extra_repr") else ()
