@@ -11,14 +11,17 @@ MOSAIC_STAMP := $(MOSAIC_VENV)/.installed-$(firstword $(shell cat setup.py const
 TORCH_TESTS := $(addprefix tests/,checkpoint contract data distributed function runners settings \
 	strategies training)
 
-.PHONY: demo test test-mosaic bench release soak lint docs clean
+.PHONY: demo test test-slow test-mosaic bench release soak lint docs clean
 
 demo: $(VENV)/.installed
 	rm -rf results/digits
 	$(LOCAL) $(BIN)/python examples/digits_asha.py
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.installed
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 # The core's quick tests run here too, as the check of the older torch.
 test-mosaic: $(MOSAIC_STAMP)

@@ -16,6 +16,7 @@ def example(name):
     return runpy.run_path(str(ROOT / "examples" / name), run_name="example")
 
 
+@pytest.mark.slow
 def test_the_demo(no_ray, tmp_path):
     demo = [sys.executable, ROOT / "examples" / "digits_asha.py"]
     output = subprocess.run(
@@ -76,6 +77,7 @@ def test_the_docs_show_the_loop_as_a_small_change_to_a_script_that_runs(fashion_
     assert float(capsys.readouterr().out) > 0.5
 
 
+@pytest.mark.slow
 def test_the_own_loop_under_pbt(small_ray, tmp_path, fashion_folder):
     options = ["--population=2", "--epochs=3", "--samples=4000", f"--storage={tmp_path}"]
     script = example("own_loop.py")

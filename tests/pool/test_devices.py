@@ -66,6 +66,7 @@ def pretend_cuda():
     rendezvous.device_of = device_of
 
 
+@pytest.mark.slow
 def test_trials_never_share_a_gpu(start_ray, cold_workers, tmp_path, monkeypatch):
     names = ["4", "5", "GPU-6a", "7"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(names))
