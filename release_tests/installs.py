@@ -67,7 +67,7 @@ def main():
         run(sys.executable, "-m", "build", cwd=clone)
         (wheel,), (sdist,) = clone.glob("dist/*.whl"), clone.glob("dist/*.tar.gz")
         if oldest:
-            tools = ["optuna", "tensorboard", "torchmetrics"]
+            tools = ["omegaconf", "optuna", "tensorboard", "torchmetrics"]
             wanted = {"oldest": [f"{wheel}[test]", *lowest_versions(wheel), *tools]}
         else:
             sources = {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}"}

@@ -13,10 +13,15 @@ from tune_sgd.errors import SettingsError, TuneSGDError, warn
 _MOST_TRIALS = 300
 
 
+def names_in(over: str | Sequence[str]) -> list[str]:
+    """One or several hyperparameters, given with or without their columns' prefix."""
+    return [str(n).removeprefix("config/") for n in ([over] if isinstance(over, str) else over)]
+
+
 def summary(sweep: Sweep, goal: Goal, over: str | Sequence[str]) -> pd.DataFrame:
     """A row for each config, best first. The index is the number of its best trial's best row."""
-    names = [over] if isinstance(over, str) else list(over)
-    columns = [f"config/{str(name).removeprefix('config/')}" for name in names]
+    names = names_in(over)
+    columns = [f"config/{name}" for name in names]
     if not columns or not set(columns) <= set(sweep.trials.columns):
         known = [name.removeprefix("config/") for name in sweep.searched]
         raise SettingsError(f"over={over!r} names no hyperparameter. These vary: {listed(known)}.")

@@ -95,8 +95,7 @@ class Experiment:
             warnings.warn(
                 f"The best config has {texts} as text, not as paths or enums.", stacklevel=2
             )
-        names = [over] if isinstance(over, str) else over or ()
-        dropped = {name.removeprefix("config/") for name in names}
+        dropped = set(comparing.names_in(over or ()))
         return _without_keys(_without_objects(attempt.config), dropped)
 
     def summary(

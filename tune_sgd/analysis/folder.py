@@ -16,7 +16,8 @@ import pyarrow.fs
 from tune_sgd import history, ledger
 from tune_sgd.errors import TuneSGDError, warn
 
-_STATE = "experiment_state-"
+#: Begins the name of each of Tune's snapshots.
+SNAPSHOT_PREFIX = "experiment_state-"
 _TRIAL_FILES = (history.PREFIX, "result.json", "params.json", "error.txt")
 
 
@@ -82,7 +83,7 @@ class Folder:
         entries = self._list()
         if ledger.FILE in entries[""]:
             return self._trials_in_ledger(entries)
-        states = sorted(name for name in entries[""] if name.startswith(_STATE))
+        states = sorted(name for name in entries[""] if name.startswith(SNAPSHOT_PREFIX))
         trials = {
             name: TrialFolder(name, sorted(names))
             for name, names in entries.items()
@@ -96,7 +97,11 @@ class Folder:
             trial.state = state if state["trial_id"] == trial.trial_id else before
             trial.was_reused = before["trial_id"] != state["trial_id"]
         if not trials and not states:
-            sweeps = [k for k, names in entries.items() if any(n.startswith(_STATE) for n in names)]
+            sweeps = [
+                k
+                for k, names in entries.items()
+                if any(n.startswith(SNAPSHOT_PREFIX) for n in names)
+            ]
             hint = "Give the folder that holds the trials' folders."
             if sweeps:
                 hint = f"Did you mean {posixpath.join(self.location, max(sweeps))}?"

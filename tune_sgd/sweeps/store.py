@@ -12,19 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from tune_sgd import history, ledger
+from tune_sgd.analysis.folder import SNAPSHOT_PREFIX
 from tune_sgd.errors import SettingsError, TuneSGDError
 from tune_sgd.files import replacing
 from tune_sgd.ledger import Ledger, TrialRecord
 from tune_sgd.pool.launchers.ray_objects import RaySerialized
 
 _LOCK = ".tune_sgd_lock"
-_SNAPSHOTS = "experiment_state-"
 
 
 class Store:
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, path / ledger.FILE
-        if not self._file.exists() and any(n.startswith(_SNAPSHOTS) for n in os.listdir(path)):
+        if not self._file.exists() and any(n.startswith(SNAPSHOT_PREFIX) for n in os.listdir(path)):
             raise SettingsError(
                 f"{path} holds an experiment that sweep did not start. Give another path. "
                 "load_experiment reads that one, and Tune can resume it."
@@ -53,7 +53,7 @@ class Store:
         for trial_id in self.ledger.trials:
             shutil.rmtree(self.path / trial_id, ignore_errors=True)
         for name in os.listdir(self.path):
-            if name.startswith((_SNAPSHOTS, "searcher-")):
+            if name.startswith((SNAPSHOT_PREFIX, "searcher-")):
                 (self.path / name).unlink()
         self._file.unlink(missing_ok=True)
         self.ledger, self._is_cut, self._needs_line_end = Ledger(), False, False
