@@ -36,6 +36,9 @@ if __name__ == "__main__":
 
     check()
     checker.close()
-    print(f"{checker.checked} draws were exact, and {checker.refused} were refused with the fix.")
+    print(
+        f"{checker.checked} draws were exact, {checker.refused} were refused with the fix, and "
+        f"{checker.warned} were warned of."
+    )
     common.target("Draws that failed", len(failures), most=0)
     common.finish()

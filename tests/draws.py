@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import warnings
 
 import torch
 from hypothesis import strategies as st
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests import parts, toys
 from tests.quick_trainer import QuickTrainer, begin
-from tune_sgd import SettingsError, TrainingOperator
+from tune_sgd import ReplicaError, SettingsError, TrainingOperator
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 3.0], dtype=torch.float64)
 
@@ -27,6 +28,13 @@ def tied():
 def frozen_backbone():
     backbone = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Dropout(0.5))
     return nn.Sequential(backbone.requires_grad_(False).eval(), nn.Linear(5, 3))
+
+
+def sum_over_a_constant():
+    # The graph cannot tell 16 from a multiple of a part's length. A replica warns then, and as an
+    # error its warning reaches the checker.
+    warnings.filterwarnings("error", "The loss is a sum over a part")
+    return lambda s, t: functional.cross_entropy(s, t, reduction="sum") / 16
 
 
 MODELS = {
@@ -48,7 +56,7 @@ LOSSES = {
     "sum over length": lambda: (
         lambda s, t: functional.cross_entropy(s, t, reduction="sum") / len(t)
     ),
-    "sum": lambda: lambda s, t: functional.cross_entropy(s, t, reduction="sum") / 16,
+    "sum": sum_over_a_constant,
     "temperature": parts.Temperature,
     "annealed": parts.Annealed,
 }
@@ -213,7 +221,7 @@ class Checker:
 
     def __init__(self):
         self.pools = {}
-        self.checked = self.refused = 0
+        self.checked = self.refused = self.warned = 0
 
     def check(self, d):
         settings = settings_of(d)
@@ -224,6 +232,11 @@ class Checker:
                 expected = self._second_part(cold, d)
         except SettingsError as error:
             self._check_refusal(d, str(error))
+            return
+        except (UserWarning, ReplicaError) as error:
+            if d["loss"] != "sum" or "divided by 16" not in str(error):
+                raise
+            self.warned += 1
             return
         # Gloo's sums over three ranks depend on how DDP has laid out its buckets.
         tolerance = 1e-9 if (d["backend"], d["num_workers"]) == ("gloo", 3) else 0

@@ -79,6 +79,8 @@ RIGHT = {
     "partial": functools.partial(functional.cross_entropy, weight=WEIGHTS),
     "sum over length": lambda s, t: (s - one_hot(t)).square().sum() / len(t),
     "sum times a reciprocal": lambda s, t: each_sample(s, t).sum() * (1 / len(t)),
+    "sum over values": lambda s, t: (s - one_hot(t)).square().sum() / s.numel(),
+    "sum over length, scaled": lambda s, t: each_sample(s, t).sum() / len(t) / 5,
     "sum of quotients": lambda s, t: (each_sample(s, t) / len(t)).sum(),
     "sum of means": lambda s, t: (s - one_hot(t)).square().mean(0)[:2].sum(),
     "batch mean": lambda s, t: functional.kl_div(
@@ -151,6 +153,46 @@ def test_a_loss_that_would_change_with_the_worker_count_is_refused(trainer, name
     assert trainer(0, training_operator_cls=operator, **settings).train()["epoch"] == 1
     with pytest.raises(SettingsError, match=message):
         trainer(2, training_operator_cls=operator, **settings).train()
+
+
+def halved_evenly(criterion):
+    """Equal parts have equal divisors, whether or not those follow the batch's length."""
+    data = DataLoader(toys.points(12, classes=3), 6)
+    return CLASSES | {"data_creator": lambda _: data, "loss_creator": lambda _: criterion}
+
+
+OVER_A_CONSTANT = {
+    "function": lambda s, t, n: functional.cross_entropy(s, t, reduction="sum") / n,
+    "reciprocal": lambda s, t, n: each_sample(s, t).sum() * (1 / n),
+    "two terms": lambda s, t, n: (each_sample(s, t).sum() + s.square().sum()) / n,
+}
+
+
+@pytest.mark.parametrize("name", OVER_A_CONSTANT)
+def test_a_sum_over_a_number_that_cannot_count_the_samples_is_refused(trainer, name):
+    settings = halved_evenly(functools.partial(OVER_A_CONSTANT[name], n=16))
+    for run in (trainer(2, **settings), trainer(0, micro_batch_size=3, **settings)):
+        with pytest.raises(SettingsError, match=r"3 samples.*by 16.*batch's length"):
+            run.train()
+
+
+@pytest.mark.parametrize("name", OVER_A_CONSTANT)
+def test_a_sum_over_what_may_be_the_global_batch_size_gets_a_warning(trainer, name):
+    settings = halved_evenly(functools.partial(OVER_A_CONSTANT[name], n=6))
+    with pytest.warns(UserWarning, match=r"3 samples.*by 6.*batch's length"):
+        trainer(0, micro_batch_size=3, **settings).train()
+
+
+@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.filterwarnings("error")
+def test_a_right_loss_gets_no_warning_on_equal_parts(trainer, name):
+    settings = halved_evenly(RIGHT[name])
+    run = trainer(0, micro_batch_size=3, **settings)
+    run.train()
+    batches = settings["data_creator"]({})
+    assert_close(
+        run, toys.plain_training(batches, model_creator=toys.classifier, criterion=RIGHT[name])
+    )
 
 
 def test_a_part_whose_targets_are_all_ignored_asks_for_loss_weight_and_does_not_diverge(trainer):

@@ -28,6 +28,19 @@ class Term(NamedTuple):
     kind: str
     #: What it was divided by. None for a sum that never was.
     divisor: Any
+    #: For a sum: the numbers that it was divided by in turn, and those that would make it a mean.
+    factors: tuple[Any, ...] = ()
+    counts: frozenset[int] | None = None
+
+
+class ReadTerm(NamedTuple):
+    """A `Term` whose tensors have been read."""
+
+    kind: str
+    #: 0 for a sum that was never divided.
+    divisor: float
+    #: Whether the divisor is seen to follow the batch's length.
+    is_mean: bool
 
 
 class LossCheck:
@@ -65,9 +78,10 @@ class LossCheck:
     def judge(self, parts: list[Any]) -> None:
         """For each part of one batch: its size, its weight, and its terms `as_numbers`."""
         sizes, weights, terms = zip(*parts, strict=True)
-        if len(parts) < 2 or len({tuple(kind for kind, _ in each) for each in terms}) > 1:
+        if len(parts) < 2 or len({tuple(term.kind for term in each) for each in terms}) > 1:
             return
-        columns = [(column[0][0], [d for _, d in column]) for column in zip(*terms, strict=True)]
+        by_term = list(zip(*terms, strict=True))
+        columns = [(each[0].kind, [term.divisor for term in each]) for each in by_term]
         only_sums = all(kind in ("sum", "raw") for kind, _ in columns)
         wrong = []
         for kind, divisors in columns:
@@ -84,6 +98,31 @@ class LossCheck:
                 wrong.append((kind, divisors))
         if wrong:
             self._report(wrong, columns, weights)
+        else:
+            self._judge_constants(by_term, sizes[0], only_sums)
+
+    def _judge_constants(self, by_term: list[Any], size: int, only_sums: bool) -> None:
+        """Equal parts have equal divisors, so a constant is in proportion to their weights too."""
+        constants = [
+            each[0].divisor
+            for each in by_term
+            if (only_sums or each[0].kind == "sum")
+            and len({term.divisor for term in each}) == 1
+            and each[0].divisor
+            and not all(term.is_mean for term in each)
+        ]
+        if not constants:
+            return
+        message = (
+            f"The loss is a sum over a part of {size} samples, divided by {constants[0]:g}. If "
+            "that is a constant, such as the global batch size, the gradient changes with the "
+            f"worker count. {self._sum_fix} If it counts something in the part: "
+            f"{self._weight_fix} what the loss is a mean over."
+        )
+        # A multiple of the length, or a fraction, may be the length times a scale.
+        if len(constants) == len(by_term) and constants[0].is_integer() and constants[0] % size:
+            raise SettingsError(message)
+        self._warn_once(message)
 
     def _report(self, wrong: list[Any], columns: list[Any], weights: Any) -> None:
         divisors = wrong[0][1]
@@ -102,9 +141,12 @@ class LossCheck:
             raise SettingsError(
                 f"{cause} {self._weight_fix} what the loss of that batch is a mean over."
             )
+        self._warn_once(f"{cause} {self._weight_fix} what the main term is a mean over.")
+
+    def _warn_once(self, message: str) -> None:
         if not self._warned:
             self._warned = True
-            warn(f"{cause} {self._weight_fix} what the main term is a mean over.")
+            warn(message)
 
     def _sum_error(self) -> SettingsError:
         return SettingsError(
@@ -116,14 +158,19 @@ class LossCheck:
 def terms_of(loss: torch.Tensor, size: int) -> list[Term] | None:
     """The reductions in the loss of `size` samples. Call it before the backward pass."""
     try:
-        return list(_terms(loss.grad_fn, size, None))
+        return list(_terms(loss.grad_fn, size, None, ()))
     except RuntimeError:  # Activation checkpointing keeps what a node saved out of reach.
         return None
 
 
-def as_numbers(terms: list[Term]) -> list[tuple[str, float]]:
+def as_numbers(terms: list[Term]) -> list[ReadTerm]:
     """Reads the divisors, which may wait for the device."""
-    return [(kind, 0 if divisor is None else float(divisor)) for kind, divisor in terms]
+    read = []
+    for kind, divisor, factors, counts in terms:
+        total = 0.0 if divisor is None else float(divisor)
+        is_mean = counts is None or total in counts or any(float(f) in counts for f in factors)
+        read.append(ReadTerm(kind, total, is_mean))
+    return read
 
 
 def _in_proportion(first: Any, second: Any) -> bool:
@@ -138,7 +185,7 @@ def _shown(values: Any) -> str:
     return " : ".join(f"{value:g}" for value in values)
 
 
-def _terms(node: Any, size: int, divisor: Any) -> Iterator[Term]:
+def _terms(node: Any, size: int, divisor: Any, factors: tuple[Any, ...]) -> Iterator[Term]:
     """Follows the graph from the loss through sums and factors, down to each reduction."""
     name = type(node).__name__.partition("Backward")[0]
     inputs = [child for child, _ in getattr(node, "next_functions", ()) if child is not None]
@@ -146,31 +193,40 @@ def _terms(node: Any, size: int, divisor: Any) -> Iterator[Term]:
         by_first = node.next_functions[0][0] is None
         factor = node._saved_self if by_first else node._saved_other
         if name == "Div" and not by_first and torch.as_tensor(factor).numel() == 1:
-            yield from _terms(inputs[0], size, factor if divisor is None else divisor * factor)
+            total = factor if divisor is None else divisor * factor
+            yield from _terms(inputs[0], size, total, (*factors, factor))
         elif name == "Mul":
-            yield from _terms(
-                inputs[0], size, _as_divisor(factor, size) if divisor is None else divisor
-            )
+            inverse = _as_divisor(factor, size)
+            total = inverse if divisor is None else divisor
+            yield from _terms(inputs[0], size, total, (*factors, inverse or 0))
     elif name in _LINEAR or (name in ("Sum", "Mean") and _is_over_scalars(node, inputs[0])):
         for child in inputs:
-            yield from _terms(child, size, divisor)
+            yield from _terms(child, size, divisor, factors)
     elif name == "Mean":
         yield Term("mean", math.prod(node._saved_self_sym_sizes))
     elif name == "Sum":
         is_divided = type(inputs[0]).__name__.startswith("Div")
         if _is_batch(node._saved_self_sym_sizes, size) and not is_divided:
-            yield Term("raw", divisor)
+            yield Term("raw", divisor, factors, _counts(node._saved_self_sym_sizes, size))
     elif name.startswith("NllLoss") and node._saved_reduction:
-        is_mean = node._saved_reduction == _MEAN
-        yield (
-            Term("targets", node._saved_total_weight.detach()) if is_mean else Term("sum", divisor)
-        )
+        if node._saved_reduction == _MEAN:
+            yield Term("targets", node._saved_total_weight.detach())
+        else:
+            yield Term("sum", divisor, factors, _counts(node._saved_target.shape, size))
     elif getattr(node, "_saved_reduction", None) in (_MEAN, _SUM):
         scores = node._saved_self if hasattr(node, "_saved_self") else None
         if scores is not None and node._saved_reduction == _MEAN:
             yield Term("mean", scores.numel())
         elif scores is not None and scores.grad_fn and _is_batch(scores.shape, size):
-            yield Term("sum", divisor)
+            yield Term("sum", divisor, factors, _counts(scores.shape, size))
+
+
+def _counts(shape: Any, size: int) -> frozenset[int]:
+    """What a sum of this shape can be a mean over: the samples, times any of its other sizes."""
+    counts = {size, *shape[:1]}
+    for length in shape[1:]:
+        counts |= {count * length for count in counts}
+    return frozenset(counts)
 
 
 def _as_divisor(factor: Any, size: int) -> int | None:

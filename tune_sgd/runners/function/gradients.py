@@ -14,7 +14,7 @@ from tune_sgd.runners.function.user_code import mistake
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy, kinds_of
 from tune_sgd.strategies.backward_calls import Backward
 from tune_sgd.strategies.clipping import parameters_of
-from tune_sgd.training.loss_check import LossCheck, as_numbers, terms_of
+from tune_sgd.training.loss_check import LossCheck, ReadTerm, as_numbers, terms_of
 
 Weight = float | Literal["sum"]
 
@@ -25,7 +25,7 @@ class _Part(NamedTuple):
     #: 0 for a padding batch.
     samples: int
     declared: Weight | None
-    terms: list[tuple[str, float]] | None
+    terms: list[ReadTerm] | None
     kinds: bytes
     is_unsynced: bool
 
@@ -182,8 +182,8 @@ def _weights(parts: Sequence[_Part]) -> list[float]:
     weights: list[Any] = [part.samples for part in parts]
     if declared[0] is not None:
         weights = [1.0 if each == "sum" else each for each in declared]
-    elif all(p.terms and len(p.terms) == 1 and p.terms[0][0] == "targets" for p in parts):
+    elif all(p.terms and len(p.terms) == 1 and p.terms[0].kind == "targets" for p in parts):
         # A lone class loss shows what it divided by, be that class weights or real tokens.
-        weights = [part.terms[0][1] for part in parts if part.terms]
+        weights = [part.terms[0].divisor for part in parts if part.terms]
     weights = [weight if part.samples else 0 for weight, part in zip(weights, parts, strict=True)]
     return weights if any(weights) else [part.samples for part in parts]
