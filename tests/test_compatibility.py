@@ -54,6 +54,10 @@ def test_a_stored_killed_sweep_is_finished(small_ray, tmp_path):
     options = {"num_samples": 1, "max_iterations": 4, "force_resume": True}
     resumed, unbroken = (killed.run(tmp_path / name, **options) for name in ("sweep", "new"))
     losses = resumed.history["val_loss"].tolist()
+    assert len(losses) == 4
+    torch.manual_seed(1)
+    if torch.dropout(torch.ones(32), 0.1, True).eq(0).nonzero().flatten().tolist() != [20, 21, 27]:
+        pytest.skip("This torch draws other dropout masks than the one that wrote the sample")
     assert losses == pytest.approx(unbroken.history["val_loss"].tolist(), rel=1e-4)
 
 

@@ -126,6 +126,9 @@ def test_one_flat_sum_learns_what_buckets_do_bit_for_bit(trainer, backend):
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
 @pytest.mark.parametrize("way", [{}, BUCKETS, {"strategy": "ps"}])
 def test_complex_weights(trainer, backend, way):
+    if way == BUCKETS and torch.__version__ < "2.7":
+        pytest.skip("DDP in torch 2.6 cannot broadcast complex weights")
+
     class Magnitude(nn.Linear):
         def __init__(self, config):
             super().__init__(4, 1, dtype=torch.cfloat)
