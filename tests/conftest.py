@@ -90,6 +90,15 @@ def cold_workers(worker_server):
 def start_ray(worker_server):
     """Gives a Ray with these options, keeping the one that runs if it is such. None stops it."""
     import ray
+    from ray.train._internal.storage import StorageContext
+
+    def with_own_staging(storage, *args, **kwargs):
+        # Tune stages a sweep under its name and the second that it began, so two quick sweeps
+        # of one name would each upload the other's trials.
+        original(storage, *args, **kwargs)
+        storage._timestamp += f"_{time.time_ns()}"
+
+    original, StorageContext.__init__ = StorageContext.__init__, with_own_staging
 
     def start(options):
         if _running.get("options") != options or not ray.is_initialized():
@@ -100,6 +109,7 @@ def start_ray(worker_server):
 
     yield start
     ray.shutdown()
+    StorageContext.__init__ = original
 
 
 @pytest.fixture
