@@ -11,22 +11,25 @@ MOSAIC_STAMP := $(MOSAIC_VENV)/.installed-$(firstword $(shell cat setup.py const
 TORCH_TESTS := $(addprefix tests/,checkpoint contract data distributed function runners settings \
 	strategies training)
 
-.PHONY: demo test test-slow test-mosaic bench release soak lint docs clean
+.PHONY: demo test test-slow test-frameworks test-mosaic bench release soak lint docs clean
 
 demo: $(VENV)/.installed
 	rm -rf results/digits
 	$(LOCAL) $(BIN)/python examples/digits_asha.py
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -m 'not slow' $(ARGS)
+	$(BIN)/python -m pytest -m 'not slow and not frameworks' $(ARGS)
 
 test-slow: $(VENV)/.installed
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
+test-frameworks: $(VENV)/.installed
+	$(BIN)/python -m pytest -m frameworks $(ARGS)
+
 # The core's quick tests run here too, as the check of the older torch.
 test-mosaic: $(MOSAIC_STAMP)
 	$(MOSAIC_VENV)/bin/python -m pytest tests/mosaic $(ARGS)
-	$(MOSAIC_VENV)/bin/python -m pytest -m 'not ray' $(TORCH_TESTS) $(ARGS)
+	$(MOSAIC_VENV)/bin/python -m pytest -m 'not ray and not frameworks' $(TORCH_TESTS) $(ARGS)
 
 bench: $(VENV)/.installed
 	status=0; for script in release_tests/bench_*.py; do $(BIN)/python $$script || status=1; done; exit $$status

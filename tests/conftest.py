@@ -29,7 +29,12 @@ else:
 
 #: CPUs and GPUs are logical, so two cores can stand for many.
 BIG_RAY = {"num_cpus": 9, "num_gpus": 4, "_system_config": {"prestart_worker_first_driver": False}}
-_ACTORS = ("ray::ReplicaActor", "ray::PyTorch", "ray::Mosaic", "ray::LoopTrainable")
+_ACTORS = (
+    *("ray::ReplicaActor", "ray::PyTorch", "ray::Mosaic", "ray::LoopTrainable"),
+    *("ray::Lightning", "ray::Transformers"),
+)
+#: What plain processes are forked with, if a test of these frameworks is to run.
+_FRAMEWORKS = ["tune_sgd.lightning.runner", "pytorch_lightning", "tune_sgd.huggingface.runner"]
 _running = {}
 
 
@@ -60,7 +65,11 @@ def _pickle_tests_by_value(request):
         ray.cloudpickle.register_pickle_by_value(request.module)
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
+    if any(item.get_closest_marker("frameworks") for item in session.items):
+        from tune_sgd.pool.launchers import processes
+
+        processes.PRELOAD += _FRAMEWORKS
     # Replicas in this process collect garbage at each build, which would visit every import.
     gc.freeze()
 

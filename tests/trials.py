@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import torch
+
 from tests import toys
 from tests.quick_trainer import processes
 from tune_sgd.checkpoint import file as checkpoint
@@ -66,3 +68,22 @@ class Trials:
     def close(self):
         if self.session:
             self.session.close()
+
+
+def assert_resumed_equals_unbroken(trials, spec):
+    """Restores after every result. Returns the rows."""
+
+    def timeless(rows):
+        return [
+            repr(sorted((k, v) for k, v in row.items() if "time" not in k and "per_s" not in k))
+            for row in rows
+        ]
+
+    unbroken = trials.start(spec).rows()
+    weights, rows = trials.weights(), trials.start(spec).rows(1)
+    while not rows[-1]["done"]:
+        rows += trials.start(spec, trials.save()).rows(1)
+    assert len(rows) > 1
+    assert timeless(rows) == timeless(unbroken)
+    assert torch.equal(trials.weights(), weights)
+    return rows

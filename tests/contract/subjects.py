@@ -7,6 +7,7 @@ under `schedule` and cross-entropy, on global batches of 12 from `DATA`, and has
 
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -113,4 +114,79 @@ def composer(config, **settings):
     return spec_of(ComposerSettings, trainer_init_per_worker=composer_trainer, **settings)
 
 
+def lightning_module(config):
+    from lightning import LightningModule
+
+    class Module(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = model(config)
+
+        def training_step(self, batch):
+            return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+        def validation_step(self, batch):
+            self.log("val_loss", self.training_step(batch))
+
+        def configure_optimizers(self):
+            optimizer = toys.sgd(self, config)
+            return [optimizer], [{"scheduler": schedule(optimizer, config), "interval": "step"}]
+
+    return Module()
+
+
+def lightning(config, **settings):
+    from tune_sgd.lightning.settings import LightningSettings
+
+    interval = {"val_check_interval": config["interval"], "check_val_every_n_epoch": None}
+    return spec_of(
+        LightningSettings,
+        module_creator=lightning_module,
+        data_creator=lambda config: (loader(config), DataLoader(DATA, 48)),
+        trainer_config={"max_epochs": 100, **interval},
+        config=config,
+        **settings,
+    )
+
+
+class WithLoss(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.net = model(config)
+
+    def forward(self, inputs, labels):
+        return {"loss": nn.functional.cross_entropy(self.net(inputs), labels)}
+
+
+def transformers_trainer(config):
+    from transformers import Trainer, TrainingArguments
+
+    net, random = WithLoss(config), config.get("random", False)
+    args = TrainingArguments(
+        tempfile.gettempdir(),
+        num_train_epochs=100,
+        per_device_train_batch_size=12,
+        per_device_eval_batch_size=48,
+        accelerator_config={"split_batches": True},
+        train_sampling_strategy="random" if random else "sequential",
+        dataloader_num_workers=int(random),
+        dataloader_persistent_workers=random,
+        max_grad_norm=0,
+        eval_strategy="steps",
+        eval_steps=config["interval"],
+    )
+    data = [{"inputs": inputs, "labels": label} for inputs, label in DATA]
+    optimizer = toys.sgd(net, config)
+    optimizers = optimizer, schedule(optimizer, config)
+    return Trainer(net, args, train_dataset=data, eval_dataset=data, optimizers=optimizers)
+
+
+def transformers(config, **settings):
+    from tune_sgd.huggingface.settings import TransformersSettings
+
+    settings |= {"trainer_creator": transformers_trainer, "config": config}
+    return spec_of(TransformersSettings, **settings)
+
+
 SUBJECTS = [operator, function, composer]
+SUBJECTS += [pytest.param(each, marks=pytest.mark.frameworks) for each in (lightning, transformers)]

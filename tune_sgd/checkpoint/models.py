@@ -60,6 +60,8 @@ def build_model(model_creator: Creator, state: Mapping[str, Any], config: dict[s
     # Seeded as it was in training, for random tensors that a model keeps outside its state.
     with isolated_rng(state["seed"]):
         built = model_creator(config)
+    if not isinstance(built, nn.Module):
+        built = getattr(built, "model", built)  # A trainer, from the creator that trials use.
     models = list(built) if isinstance(built, list | tuple) else [built]
     if not all(isinstance(model, nn.Module) for model in models):
         raise CheckpointError(f"model_creator returned a {type(built).__name__}, not a module")

@@ -25,7 +25,13 @@ class ShardedLoader:
     """Building one is collective."""
 
     def __init__(
-        self, source: Source, comm: Communicator, shard: bool, seed: int, least: int
+        self,
+        source: Source,
+        comm: Communicator,
+        shard: bool,
+        seed: int,
+        least: int,
+        splitter: BatchSplitter | None = None,
     ) -> None:
         self.source = source
         #: Whether each rank has data of its own, instead of a part of every global batch.
@@ -33,7 +39,9 @@ class ShardedLoader:
         self._is_stream = source.is_iterable or source.is_prebatched
         self._seed = seed
         manner = source.role == "training", source.role in ("validation", "test")
-        splitter = BatchSplitter(*(comm.rank, comm.size, least, *manner) if shard else ())
+        splitter = splitter or BatchSplitter(
+            *(comm.rank, comm.size, least, *manner) if shard else ()
+        )
         kind = StreamReader if self._is_stream else IndexedReader
         self._reader = kind(source, splitter, comm.rank)
         self._indexed = self._reader if isinstance(self._reader, IndexedReader) else None

@@ -75,6 +75,18 @@ class Session(Generic[RunnerT]):
                 f"Cannot write {path}: {cause}. Any earlier file there is unchanged."
             ) from error
 
+    def export(self, checkpoint: Path) -> None:
+        """Adds the framework's own files to the folder of a checkpoint that was just saved."""
+
+        def write() -> None:
+            is_near = self.pool.is_beside_caller(every_rank=False)
+            beside = SeenFile.at(checkpoint) if is_near else None
+            for name, content in self._call(lambda runner: runner.export(beside))[0].items():
+                with replacing(checkpoint.parent / name) as partial:
+                    partial.write_bytes(content)
+
+        self._attempt(write)
+
     def load(self, source: str | os.PathLike[str] | bytes) -> None:
         def load() -> None:
             saved = source if isinstance(source, bytes) else self._locate(source)

@@ -2,6 +2,8 @@
 
 import abc
 import io
+import tempfile
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -88,6 +90,19 @@ class Runner(abc.ABC, Generic[_S]):
         buffer = io.BytesIO()
         file.write(state, buffer)
         return buffer.getvalue()
+
+    def export(self, beside: SeenFile | None) -> dict[str, bytes]:
+        """Has `write_own_format` fill the folder of `beside`, or else returns the files by path."""
+        if self.comm.rank == 0 and beside is not None and beside.is_here():
+            self.write_own_format(Path(beside.path).parent)
+            return {}
+        with tempfile.TemporaryDirectory() as folder:
+            self.write_own_format(Path(folder))
+            files = filter(Path.is_file, Path(folder).rglob("*"))
+            return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+    def write_own_format(self, folder: Path) -> None:
+        """On rank 0, writes the model as its framework's own loader wants it."""
 
     def load(self, saved: Saved) -> None:
         self.load_state_dict(self.read(saved))

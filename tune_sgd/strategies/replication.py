@@ -41,13 +41,15 @@ def replicate(models: Sequence[nn.Module], comm: Communicator) -> None:
     comm.broadcast([tensor for _, tensor in named])
 
 
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, _BatchNorm) for module in model.modules())
+
+
 class Buffers:
     """The buffers that `state_dict` has. A module may replace them, resize them, or add more."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
-        self.has_batch_norm = any(
-            isinstance(m, _BatchNorm) for m in nn.ModuleList(models).modules()
-        )
+        self.has_batch_norm = any(map(has_batch_norm, models))
         self._owners = {str(index): model for index, model in enumerate(models)}
         self.watch(None)
 

@@ -1,12 +1,13 @@
 """`as_trainable`: a training function as a Tune trainable."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from ray.tune.result import RESULT_DUPLICATE
 
 from tune_sgd.runners.function.settings import NOTHING_NEW, FunctionSettings
 from tune_sgd.settings.declaration import function_taking
+from tune_sgd.settings.groups import TrialSettings
 from tune_sgd.settings.sources import SettingsSource, resolve
 from tune_sgd.trial.trainable import PoolTrainable
 
@@ -14,7 +15,7 @@ from tune_sgd.trial.trainable import PoolTrainable
 class LoopTrainable(PoolTrainable):
     """A Tune trainable in which each trial runs `train(config, trial)` on a pool of replicas."""
 
-    _settings_class = FunctionSettings
+    _settings_class: ClassVar[type[TrialSettings]] = FunctionSettings
 
     def step(self) -> dict[str, Any]:
         """One iteration. Tune calls it."""

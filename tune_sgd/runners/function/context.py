@@ -20,7 +20,7 @@ from tune_sgd.runners.function.cache import Cache
 from tune_sgd.runners.function.loaders import EvaluationLoader, TrainingLoader
 from tune_sgd.runners.function.loop import Hooks, Loop
 from tune_sgd.runners.function.prepared import Prepared
-from tune_sgd.runners.function.user_code import mistake, user_line
+from tune_sgd.runners.loops.user_code import mistake, user_line
 from tune_sgd.seeding import seed_all
 from tune_sgd.settings.checks import count_from_zero
 from tune_sgd.settings.groups import DataSettings

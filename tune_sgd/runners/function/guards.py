@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from tune_sgd.errors import SettingsError, warn
 from tune_sgd.runners.function.prepared import Prepared, has_state, refuse_wrapped
-from tune_sgd.runners.function.user_code import mistake, user_frames, user_line
+from tune_sgd.runners.loops.user_code import mistake, user_frames, user_line
 from tune_sgd.strategies.clipping import parameters_of
 
 READ_AHEAD = (

@@ -16,22 +16,13 @@ from tune_sgd.data.splitting import Cursor
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.runners.function import guards
 from tune_sgd.runners.function.loop import Loop
-from tune_sgd.runners.function.user_code import mistake, user_frames
+from tune_sgd.runners.loops.proxy import Proxy
+from tune_sgd.runners.loops.user_code import mistake, user_frames
 from tune_sgd.seeding import derive_seed, isolated_rng, seed_all
 from tune_sgd.settings.groups import DataSettings
 
 
-class _Proxy:
-    def __init__(self, original: Any) -> None:
-        self._original = original
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_original":
-            raise AttributeError(name)
-        return getattr(self._original, name)
-
-
-class _Resized(_Proxy):
+class _Resized(Proxy):
     """A dataset or sampler whose length is this rank's part of it."""
 
     def __init__(self, original: Any, length: int) -> None:
@@ -48,7 +39,7 @@ class _Resized(_Proxy):
         yield from self._original
 
 
-class _Loader(_Proxy):
+class _Loader(Proxy):
     """A total over this rank's samples, divided by `len(loader.dataset)`, is a mean."""
 
     def __init__(self, original: DataLoader[Any], loop: Loop) -> None:

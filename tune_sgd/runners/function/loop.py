@@ -17,13 +17,14 @@ from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.errors import warn
 from tune_sgd.runners.function import guards
 from tune_sgd.runners.function.batches import Batches
-from tune_sgd.runners.function.gradients import Gradients
 from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.runners.function.reports import Reports
-from tune_sgd.runners.function.user_code import mistake
+from tune_sgd.runners.loops.gradients import Gradients
+from tune_sgd.runners.loops.user_code import mistake
 from tune_sgd.seeding import derive_seed, seed_all, step_seed
 from tune_sgd.settings.groups import DataSettings
 from tune_sgd.strategies.backward_calls import Backward, intercepting
+from tune_sgd.training.loss_check import LossCheck
 
 
 class Hooks:
@@ -61,7 +62,11 @@ class Loop:
         self.prepared = prepared
         self.settings = settings
         self.reports = Reports(prepared.comm)
-        self.gradients = Gradients(prepared.strategy, prepared.comm)
+        check = LossCheck(
+            "Before each backward(), tell trial.loss_weight(n)",
+            "Use reduction='mean', or call trial.loss_weight('sum') before each backward().",
+        )
+        self.gradients = Gradients(prepared.strategy, prepared.comm, check)
         self.batches: Batches | None = None
         #: What the loop counts, and how far. Set once the function has asked for it.
         self.unit: Literal["epoch", "global_step"] | None = None

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 from tune_sgd.checkpoint.file import SavedConfig
 from tune_sgd.distributed.communicator import Communicator
-from tune_sgd.runners.function.lockstep import Lockstep
-from tune_sgd.runners.function.user_code import mistake
+from tune_sgd.runners.loops.lockstep import Lockstep
+from tune_sgd.runners.loops.user_code import mistake
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy
 from tune_sgd.strategies.replication import replicate
 from tune_sgd.timeline import Timeline

@@ -6,11 +6,10 @@ from typing import Any
 
 from tune_sgd.errors import SettingsError, warn
 from tune_sgd.metrics import flat_items, merge_loop_results, plain
-from tune_sgd.runners.function.lockstep import Lockstep
-from tune_sgd.runners.function.user_code import mistake, user_line
+from tune_sgd.runners.loops.lockstep import Lockstep
+from tune_sgd.runners.loops.results import RESERVED
+from tune_sgd.runners.loops.user_code import mistake, user_line
 
-#: Tune or the trial would overwrite these, or act on them.
-_RESERVED = ("config", "diverged", "done", "training_iteration", "trial_id")
 #: The training batches and samples that a rank has taken.
 _Taken = tuple[int, int]
 
@@ -148,7 +147,7 @@ def by_tune_name(metrics: Mapping[str, Any]) -> dict[str, Any]:
 def _checked(metrics: Mapping[Any, Any]) -> dict[str, Any]:
     values: dict[str, Any] = plain(metrics)
     for key, value in values.items():
-        if not isinstance(key, str) or key in _RESERVED:
+        if not isinstance(key, str) or key in RESERVED:
             fix = "To end the trial, leave the loop." if key == "done" else "Give it another name."
             raise mistake(f"A metric cannot be named {key!r}. {fix}")
         if not _is_plain(value):

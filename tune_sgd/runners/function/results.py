@@ -11,26 +11,20 @@ from tune_sgd.metrics import declared, loss_diverged, worst_by_name
 from tune_sgd.runners.function.loop import Loop
 from tune_sgd.runners.function.reports import by_tune_name
 from tune_sgd.runners.function.settings import NO_METRIC, NOTHING_NEW, UNREPORTED
+from tune_sgd.runners.loops import results
 from tune_sgd.settings.spec import TrialInfo
 from tune_sgd.training import health
 
-#: Keys that a result has without being reported.
-_FACTS = (
-    *("epoch", "global_step", "lr", "num_workers", "seed", "train_samples", "samples_per_s"),
-    *("time_train_s", "time_val_s", "time_setup_s", "restarts", "diverged"),
-)
 #: How long a loop may go without its first result until it warns. One with no end fails at ten
 #: times as long, since Tune can stop a trial only at a result.
 _PATIENCE = {"epoch": 10, "global_step": 1000}
-#: A diverged trial cannot reach a `break`, so one whose loop has no end stops after these results.
-_MOST_SKIPPED = 1000
 
 
 class Results:
     def __init__(self, loop: Loop, trial: TrialInfo, worst: Mapping[str, float]) -> None:
         self._loop, self._state, self._comm = loop, loop.prepared.state, loop.prepared.comm
         self._trial, self._worst = trial, worst
-        self._required = tuple(key for key in trial.metrics if key not in _FACTS)
+        self._required = tuple(key for key in trial.metrics if key not in results.FACTS)
         #: Of the last result: its metrics and trial, its epoch and step, and how far those moved.
         self._last: dict[str, Any] = {}
         self._last_trial = ""
@@ -78,7 +72,7 @@ class Results:
         position.epoch += max(self._stride[0], loop.unit == "epoch")
         position.global_step += max(self._stride[1], loop.unit == "global_step")
         self._skipped += 1
-        done = self._skipped >= _MOST_SKIPPED
+        done = self._skipped >= results.MOST_SKIPPED
         if loop.unit is not None and loop.limit is not None:
             setattr(position, loop.unit, min(getattr(position, loop.unit), loop.limit))
             done = getattr(position, loop.unit) == loop.limit
@@ -134,20 +128,5 @@ class Results:
         return {key: declared(self._worst, key, worst_by_name(key)) for key in keys}
 
     def _facts(self, samples: int, elapsed_s: float, done: bool) -> dict[str, Any]:
-        loop, state = self._loop, self._state
-        evaluation_s, loop.evaluation_s = min(loop.evaluation_s, elapsed_s), 0.0
-        training_s = elapsed_s - evaluation_s
-        return {
-            "epoch": state.position.epoch,
-            "global_step": state.position.global_step,
-            **state.schedule.values_in_use(),
-            "num_workers": self._comm.size,
-            "backend": self._comm.backend,
-            "seed": state.seed,
-            "train_samples": samples,
-            "samples_per_s": samples / training_s if training_s else 0.0,
-            "time_train_s": training_s,
-            "time_val_s": evaluation_s,
-            "diverged": state.diverged,
-            "done": done,
-        }
+        evaluation_s, self._loop.evaluation_s = self._loop.evaluation_s, 0.0
+        return results.facts(self._state, samples, elapsed_s, evaluation_s, done)

@@ -6,13 +6,14 @@ from typing import Any
 
 from tune_sgd.checkpoint.attributes import digest
 from tune_sgd.checkpoint.encoding import decode, encode
-from tune_sgd.checkpoint.weights import bare_name, weights_of
+from tune_sgd.checkpoint.weights import weights_of
 from tune_sgd.errors import CheckpointError, warn
-from tune_sgd.runners.function.added_groups import AddedGroups
 from tune_sgd.runners.function.loop import Loop
 from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.runners.function.results import Results
+from tune_sgd.runners.loops.added_groups import AddedGroups
 from tune_sgd.strategies.clipping import parameters_of
+from tune_sgd.training.modes import in_eval_mode, set_eval_mode
 from tune_sgd.training.state import FIELDS
 
 FIELD = "function"
@@ -25,7 +26,7 @@ class Section:
 
     def __init__(self, loop: Loop, results: Results) -> None:
         self._loop, self._results, self._prepared = loop, results, loop.prepared
-        self._groups = AddedGroups(loop.prepared)
+        self._groups = AddedGroups(loop.prepared.state)
         self._built = [_checksums(state) for state in self._extras()[1]]
         #: The extras as this epoch began. The code at its top runs again after a resume inside it.
         self._at_top: _Extras | None = None
@@ -45,7 +46,7 @@ class Section:
         state[FIELD] = {name: state.pop(name) for name in (*FIELDS, "learned")} | {
             "modules": [None if index in trained else each for index, each in enumerate(models)],
             "changed_buffers": changed,
-            "in_eval_mode": [name for name, each in self._modules().items() if not each.training],
+            "in_eval_mode": in_eval_mode(self._prepared.strategy.models),
             "built_groups": self._groups.built,
             "other_classes": [type(each).__name__ for each in self._prepared.others],
             "built_others": self._built,
@@ -80,9 +81,7 @@ class Section:
         per_rank = loop.batches is not None and loop.batches.loader.per_rank
         self._prepared.state.load_state_dict({**state, **saved, "models": models}, per_rank)
         self._prepared.strategy.is_unsynced = False
-        in_eval_mode = set(saved["in_eval_mode"])
-        for name, module in self._modules().items():
-            module.training = name not in in_eval_mode
+        set_eval_mode(self._prepared.strategy.models, saved["in_eval_mode"])
         self._load_extras(_own_extras(saved["extras"], self._prepared))
         self._at_top = saved["extras_at_top"] and _own_extras(
             saved["extras_at_top"], self._prepared
@@ -128,13 +127,6 @@ class Section:
         _load_values(self._prepared.values, extras[0])
         for thing, state in zip(self._prepared.others, extras[1], strict=True):
             thing.load_state_dict(decode(state, thing.state_dict()))
-
-    def _modules(self) -> dict[str, Any]:
-        return {
-            f"{index}:{bare_name(name + '.')}": module
-            for index, model in enumerate(self._prepared.strategy.models)
-            for name, module in model.named_modules()
-        }
 
     def _trained(self) -> list[int]:
         """The modules that an optimizer trains, as opposed to a teacher or a moving average."""

@@ -9,14 +9,15 @@ from types import FrameType
 
 from tune_sgd.errors import SettingsError
 
-_LIBRARIES = {"tune_sgd", "torch", "ray", "tqdm", "contextlib", "threading", "warnings"}
+#: Packages whose lines are not the user's. A framework's runner adds its own.
+LIBRARIES = {"tune_sgd", "torch", "ray", "tqdm", "contextlib", "threading", "warnings"}
 Frames = Iterable[tuple[FrameType, int]]
 
 
 def user_frames(frames: Frames | None = None) -> Iterator[tuple[FrameType, int]]:
     """The user's frames with their line numbers, innermost first. By default, the callers'."""
     for frame, line in traceback.walk_stack(sys._getframe()) if frames is None else frames:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in LIBRARIES:
             yield frame, line
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tune_sgd.distributed.communicator import Communicator, Tensors
 from tune_sgd.distributed.packing import Packed
 from tune_sgd.errors import SettingsError
-from tune_sgd.runners.function.user_code import user_line
+from tune_sgd.runners.loops.user_code import user_line
 
 
 class Lockstep(Communicator):

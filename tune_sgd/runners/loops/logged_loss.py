@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tune_sgd.runners.function.user_code import user_frames
+from tune_sgd.runners.loops.user_code import user_frames
 
 
 def variables_of(loss: torch.Tensor) -> list[torch.Tensor]:

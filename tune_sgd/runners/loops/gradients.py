@@ -1,5 +1,6 @@
 """`Gradients`: what the loop's `backward()` and `optimizer.step()` do on several ranks."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -8,9 +9,9 @@ from torch.optim import Optimizer
 
 from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.errors import SettingsError
-from tune_sgd.runners.function import logged_loss
-from tune_sgd.runners.function.lockstep import Lockstep
-from tune_sgd.runners.function.user_code import mistake
+from tune_sgd.runners.loops import logged_loss
+from tune_sgd.runners.loops.lockstep import Lockstep
+from tune_sgd.runners.loops.user_code import mistake
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy, kinds_of
 from tune_sgd.strategies.backward_calls import Backward
 from tune_sgd.strategies.clipping import parameters_of
@@ -28,12 +29,24 @@ class _Part(NamedTuple):
     terms: list[ReadTerm] | None
     kinds: bytes
     is_unsynced: bool
+    labels: float | None
+
+
+class Labels(NamedTuple):
+    """A rank's labelled targets, for a trainer that counts them and hands the model a divisor."""
+
+    targets: float
+    divisor: float | None
 
 
 class Gradients:
-    def __init__(self, strategy: AfterBackwardStrategy, comm: Lockstep) -> None:
+    def __init__(self, strategy: AfterBackwardStrategy, comm: Lockstep, check: LossCheck) -> None:
         #: From `trial.loss_weight`, for the next pass.
         self.declared: Weight | None = None
+        #: What the loss counts by, unless that is declared or a lone class loss shows it.
+        self.labels: Labels | None = None
+        #: What this rank's loss counted for in the last pass.
+        self.share = 1.0
         self.no_sync = False
         #: Whether the ranks' losses have counted by something else than their samples.
         self.is_weighted = False
@@ -46,10 +59,7 @@ class Gradients:
         #: finds any needs none in its checkpoints.
         self._found: set[bool] = set()
         self._is_first_pass = False
-        self._check = LossCheck(
-            "Before each backward(), tell trial.loss_weight(n)",
-            "Use reduction='mean', or call trial.loss_weight('sum') before each backward().",
-        )
+        self._check = check
         #: The last pass that was found sound, and its weights. Most passes are like the last.
         self._sound: tuple[Any, list[_Part], list[float]] = None, [], []
         #: A loss that cannot be averaged, and the gradients that it made. It is an error only if
@@ -128,9 +138,10 @@ class Gradients:
         own = (
             1 if batch is None else batch.samples,
             declared,
-            None if terms is None else as_numbers(terms),
+            None if terms is None else self._to_judge(as_numbers(terms)),
             kinds_of(fresh),
             strategy.is_unsynced,
+            None if self.labels is None else self.labels.targets,
         )
         values = [variable.item() for variable in variables]
         ranks, losses = zip(*self._comm.at("backward()").gather((own, values)), strict=True)
@@ -143,7 +154,7 @@ class Gradients:
             }
             self.is_weighted |= len(each) > 1 and declared != "sum"
         total = 1.0 if declared == "sum" else sum(weights)
-        share = weights[self._comm.rank] / total
+        share = self.share = weights[self._comm.rank] / total
         if self.no_sync:
             strategy.add_unsynced(fresh, share)
         else:
@@ -154,6 +165,13 @@ class Gradients:
         if ranks != known and self._is_sound(parts, weights):
             self._sound = ranks, parts, weights
         logged_loss.overwrite(variables, losses, weights)
+
+    def _to_judge(self, terms: list[ReadTerm]) -> list[ReadTerm] | None:
+        """None for a sum over the divisor from `labels`, which is right whatever its size."""
+        divisor = self.labels and self.labels.divisor
+        sums = (term.divisor for term in terms if term.kind in ("sum", "raw"))
+        is_right = divisor and any(math.isclose(each, divisor, rel_tol=1e-4) for each in sums)
+        return None if is_right else terms
 
     def _is_sound(self, parts: Sequence[_Part], weights: Sequence[float]) -> bool:
         counted = [(p.samples, w, p.terms) for p, w in zip(parts, weights, strict=True) if w]
@@ -185,5 +203,7 @@ def _weights(parts: Sequence[_Part]) -> list[float]:
     elif all(p.terms and len(p.terms) == 1 and p.terms[0].kind == "targets" for p in parts):
         # A lone class loss shows what it divided by, be that class weights or real tokens.
         weights = [part.terms[0].divisor for part in parts if part.terms]
+    elif all(part.labels is not None for part in parts):
+        weights = [part.labels for part in parts]
     weights = [weight if part.samples else 0 for weight, part in zip(weights, parts, strict=True)]
     return weights if any(weights) else [part.samples for part in parts]

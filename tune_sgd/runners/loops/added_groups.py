@@ -1,6 +1,6 @@
 """Parameter groups that the loop adds, as when it unfreezes a backbone at some epoch.
 
-A resumed function starts from the top, and may never again pass the line that added one.
+A resumed loop starts from the top, and may never again pass the line that added one.
 """
 
 import functools
@@ -12,15 +12,15 @@ from torch.optim import Optimizer
 
 from tune_sgd.checkpoint.encoding import decode
 from tune_sgd.metrics import plain
-from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.training.schedule import base_rate
+from tune_sgd.training.state import TrainState
 
 
 class AddedGroups:
-    def __init__(self, prepared: Prepared) -> None:
-        self._prepared = prepared
-        optimizers = prepared.strategy.optimizers
+    def __init__(self, state: TrainState) -> None:
+        self._state = state
+        optimizers = state.strategy.optimizers
         #: How many groups each optimizer has as the loop begins.
         self.built = [len(optimizer.param_groups) for optimizer in optimizers]
         self._first = [dict(optimizer.param_groups[0]) for optimizer in optimizers]
@@ -31,9 +31,9 @@ class AddedGroups:
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Collective. Adds the groups that the saved run had added."""
-        by_name = {name: parameter for parameter, name in self._prepared.state.names().items()}
+        by_name = {name: parameter for parameter, name in self._state.names().items()}
         options = decode(saved["schedule"]["built"])
-        optimizers, groups = self._prepared.strategy.optimizers, saved["optimizer_parameters"]
+        optimizers, groups = self._state.strategy.optimizers, saved["optimizer_parameters"]
         for index, (optimizer, names) in enumerate(zip(optimizers, groups, strict=False)):
             for number in range(saved["built_groups"][index], len(names)):
                 own = set(parameters_of(optimizer))
@@ -51,7 +51,7 @@ class AddedGroups:
         bare = [each[1] if isinstance(each, tuple) else each for each in group["params"]]
         if not bare or any((optimizer, parameter) not in self._restored for parameter in bare):
             add(group)
-            self._prepared.strategy.follow_optimizers()
+            self._state.strategy.follow_optimizers()
 
 
 def _adapted(

@@ -1,0 +1,95 @@
+"""What cannot work in a Lightning trial is refused by name."""
+
+import pytest
+from lightning.pytorch import callbacks, plugins, strategies
+from torch.utils.data import DataLoader, DistributedSampler
+
+from tests import toys
+from tests.lightning import recipes
+from tests.lightning.recipes import TRAIN, Classifier
+from tune_sgd import SettingsError
+
+pytestmark = pytest.mark.frameworks
+
+
+class Iterating(Classifier):
+    def training_step(self, dataloader_iter):
+        pass
+
+
+class Computing(Classifier):
+    def validation_step(self, batch, batch_idx):
+        self.val_f1.update(self.net(batch[0]), batch[1])
+        self.log("val_f1", self.val_f1.compute())
+
+
+class Gathering(Classifier):
+    def training_step(self, batch, batch_idx):
+        self.all_gather(batch[0])
+        return self.loss(batch)[0]
+
+
+class Parting(Classifier):
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if self.global_rank else None
+
+
+def sampled(config):
+    return DataLoader(TRAIN, sampler=DistributedSampler(TRAIN))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ({"trainer": {"strategy": "deepspeed"}}, "strategy='deepspeed' cannot"),
+        ({"trainer": lambda _: {"strategy": strategies.FSDPStrategy()}}, "strategy=.*FSDP"),
+        ({"trainer": {"devices": 4}}, "devices=4 cannot.*num_workers"),
+        ({"trainer": {"num_nodes": 2}}, "num_nodes=2 cannot"),
+        ({"trainer": {"accelerator": "gpu"}}, "accelerator='gpu' cannot.*use_gpu"),
+        ({"trainer": {"plugins": [plugins.TorchCheckpointIO()]}}, "plugins=.*CheckpointIO"),
+        ({"trainer": {"val_check_interval": "00:00:01:00"}}, "clocks differ"),
+        ({"trainer": {"epochs": 3}}, "epochs=3 cannot.*no such keyword"),
+        ({"module": toys.mlp}, "returned a Sequential. Expected a LightningModule"),
+        ({"module": Iterating}, "takes dataloader_iter"),
+        ({"module": Computing}, "test_mistakes.py.*compute.*shard_validation=False"),
+        ({"module": Gathering, "batch_size": 9}, r"one shape.*\(5, 4\), \(4, 4\)"),
+        ({"module": Parting}, "parted ways"),
+        ({"data": lambda config: TRAIN}, "is a TensorDataset, but only a DataLoader"),
+        ({"data": lambda config: [*recipes.loaders(config)]}, r"tuple \(train, validation\)"),
+        ({"data": sampled}, "DistributedSampler"),
+    ],
+)
+def test_refusals(trials, recipe, message):
+    with pytest.raises(SettingsError, match=message):
+        trials.start(recipes.spec(**recipe)).rows(1)
+
+
+class Drawing(Classifier):
+    def on_validation_epoch_end(self):
+        self.logger.experiment.add_image("sample", None)
+        self.logger.log_metrics({"direct": 3})
+        if self.trainer.is_global_zero:
+            self.log("on_first", 4.0, rank_zero_only=True)
+
+
+def test_habits_of_a_script_for_ddp_work(trials, tmp_path):
+    def trainer(config):
+        own = [callbacks.LearningRateMonitor("step"), callbacks.ModelCheckpoint(tmp_path)]
+        return {
+            "strategy": "ddp",
+            "devices": 2,
+            "accelerator": "cpu",
+            "callbacks": own,
+            "log_every_n_steps": 1,
+            "max_epochs": 1,
+        }
+
+    (row,) = trials.start(recipes.spec(Drawing, trainer=trainer)).rows()
+    assert (row["direct"], row["on_first"], row["lr-SGD"]) == (3, 4, pytest.approx(row["lr"]))
+    assert [path.name for path in tmp_path.iterdir()] == ["epoch=0-step=5.ckpt"]
+
+
+def test_a_private_name_that_is_gone_is_named(trials, monkeypatch):
+    monkeypatch.delattr("lightning.pytorch.loops._EvaluationLoop._store_dataloader_outputs")
+    with pytest.raises(SettingsError, match=r"no .*_store_dataloader_outputs.*install lightning"):
+        trials.start(recipes.spec(workers=0)).rows(1)

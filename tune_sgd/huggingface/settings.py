@@ -1,0 +1,19 @@
+"""The transformers runner's settings. They import neither transformers nor torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tune_sgd.runners.framework.settings import FrameworkSettings
+from tune_sgd.settings.checks import function_of
+from tune_sgd.settings.declaration import setting
+
+
+@dataclass(frozen=True)
+class TransformersSettings(FrameworkSettings):
+    runner = "tune_sgd.huggingface.runner:TransformersRunner"
+
+    trainer_creator: Callable[[dict[str, Any]], Any] | None = setting(
+        None, function_of("config"), code=True, required=True
+    )
+    """``f(config)``: a ``transformers.Trainer``, or an instance of a subclass."""

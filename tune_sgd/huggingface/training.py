@@ -1,0 +1,80 @@
+"""`Training`: makes the ranks' losses add up to that of one process with the global batch.
+
+A model may divide its summed loss by `num_items_in_batch`, or ignore that and take a mean, and its
+signature does not say which. So each rank is given its share of that count, and its loss is then
+weighted by the same share. Both kinds come out right.
+"""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tune_sgd.data.splitting import LocalBatch
+from tune_sgd.distributed.communicator import weigh
+from tune_sgd.huggingface import internals
+from tune_sgd.huggingface.loaders import Loaders
+from tune_sgd.runners.framework.fit import Fit
+from tune_sgd.runners.framework.wrapping import wrap
+from tune_sgd.runners.loops.gradients import Labels
+
+
+class Training:
+    def __init__(self, fit: Fit[Any], trainer: Any, loaders: Loaders) -> None:
+        #: Whether the epoch's last batch has been trained on.
+        self.is_used_up = False
+        self._fit, self._trainer, self._loaders = fit, trainer, loaders
+        #: The batches of this step that are still to come.
+        self._due: collections.deque[tuple[LocalBatch, Labels | None]] = collections.deque()
+        self._loss, self._steps = torch.zeros((), device=fit.comm.device), 0
+        wrap(trainer, "get_batch_samples", self._fetch)
+        wrap(trainer, "training_step", self._step)
+
+    def take_mean_loss(self) -> float | None:
+        """Collective. Over the steps since the last call."""
+        total, steps = sum(self._fit.comm.gather(self._loss.item())), self._steps
+        self._loss, self._steps = torch.zeros_like(self._loss), 0
+        return total / self._fit.comm.size / steps if steps else None
+
+    def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batches, items = fetch(*args, **kwargs)
+        parts = [local for _ in batches if (local := self._loaders.training.take()) is not None]
+        self._due = collections.deque(zip(parts, self._labels(batches, parts, items), strict=True))
+        self._fit.seed_alike("between steps")
+        return batches, items
+
+    def _labels(self, batches: list[Any], parts: list[LocalBatch], items: Any) -> list[Any]:
+        comm = self._fit.comm
+        if comm.size == 1:
+            return [None] * len(batches)
+        own = [
+            internals.count_labels(self._trainer, batch) if part.samples else 0.0
+            for batch, part in zip(batches, parts, strict=True)
+        ]
+        by_batch = list(zip(*comm.at("the next batch").gather(own), strict=True))
+        if any(None in counts for counts in by_batch):
+            return [None] * len(batches)
+        in_step, labels = sum(map(sum, by_batch)), []
+        for counts in by_batch:
+            count = counts[comm.rank]
+            divisor = in_step * count / sum(counts) if count else in_step or 1.0
+            labels.append(Labels(count, None if items is None else divisor))
+        return labels
+
+    def _step(self, step: Callable[..., Any], model: Any, inputs: Any, items: Any = None) -> Any:
+        fit, gradients = self._fit, self._fit.gradients
+        local, gradients.labels = self._due.popleft()
+        if gradients.labels is not None and gradients.labels.divisor is not None:
+            items = torch.tensor(gradients.labels.divisor, device=fit.comm.device)
+        fit.batch, gradients.no_sync = local, bool(self._due)
+        fit.declared = fit.declared_weight(self._trainer, inputs) if fit.comm.size > 1 else None
+        fit.seed_step()
+        loss = step(model, inputs, items)
+        fit.batch, self.is_used_up = None, local.last
+        fit.position.batch += 1
+        fit.results.samples += local.total
+        # The trainer logs the plain mean of the ranks' losses.
+        loss = weigh(loss, gradients.share * fit.comm.size, out=torch.empty_like(loss))
+        self._loss, self._steps = self._loss + loss, self._steps + (not self._due)
+        return loss

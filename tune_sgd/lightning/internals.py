@@ -1,0 +1,155 @@
+"""All use of the private names of Lightning and torchmetrics. `check` says if one is gone."""
+
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from tune_sgd.runners.framework.wrapping import after, before, require_names, skip_once, wrap
+
+_EPOCHS, _BATCHES, _VALIDATION = "fit_loop", "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop"
+_NAMES = {
+    _EPOCHS: "run setup_data on_run_start on_advance_start on_advance_end on_iteration_done",
+    _BATCHES: "reset on_advance_end batch_progress.current _results.log",
+    _VALIDATION: "run setup_data _evaluation_step _store_dataloader_outputs _results _max_batches",
+    "_logger_connector": "on_batch_end on_epoch_end _callback_metrics _first_loop_iter",
+    "_data_connector": "prepare_data",
+}
+_Action = Callable[[], object]
+
+
+def check(trainer: Any, package: Any) -> None:
+    paths = [f"{owner}.{name}" for owner, names in _NAMES.items() for name in names.split()]
+    require_names(trainer, paths, package.__name__.partition(".")[0], tested="2.6")
+
+
+def bare(module: Any) -> Any:
+    """The module inside what `torch.compile` returned."""
+    return getattr(module, "_orig_mod", module)
+
+
+def step_value(metric: Any) -> torch.Tensor | None:
+    """A torchmetrics object's value for the last batch, if that is one number."""
+    value = metric._forward_cache
+    return value if torch.is_tensor(value) and value.numel() == 1 else None
+
+
+def set_step_value(metric: Any, value: torch.Tensor) -> None:
+    metric._forward_cache = value
+
+
+class Loops:
+    """A Trainer's loops. No public hook comes after an epoch's plateau schedulers, for one."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._epochs, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._validation, self._logging = self._batches.val_loop, trainer._logger_connector
+        self._trainer = trainer
+
+    @property
+    def is_epoch_over(self) -> bool:
+        return bool(self._batches.done)
+
+    @property
+    def is_fit_over(self) -> bool:
+        return bool(self._epochs.done)
+
+    def replace_prepare_data(self, action: _Action) -> None:
+        self._trainer._data_connector.prepare_data = action
+
+    def around_loader_hooks(self, context: Callable[[bool], AbstractContextManager[None]]) -> None:
+        """`context(is_training)` is entered wherever Lightning may ask for new loaders."""
+        _around(self._epochs, "setup_data", functools.partial(context, True))
+        _around(self._validation, "setup_data", functools.partial(context, False))
+
+    def at_start(self, action: _Action) -> None:
+        """After `on_train_start`, or in its place if there is nothing left to train."""
+        once = functools.cache(action)
+        after(self._epochs, "on_run_start", once)
+        after(self._epochs, "run", once)
+
+    def after_batch(self, action: _Action) -> None:
+        """After its validation, if any, and the schedulers."""
+        after(self._batches, "on_advance_end", action)
+
+    def before_epoch(self, action: _Action) -> None:
+        before(self._epochs, "on_advance_start", action)
+
+    def after_epoch(self, action: _Action) -> None:
+        after(self._epochs, "on_advance_end", action)
+
+    def resume_plainly(self, is_inside_epoch: bool) -> None:
+        """Lightning guesses from its counters which hooks to repeat. Here none needs repeating."""
+
+        def forget_restart() -> None:
+            optimization = self._batches.automatic_optimization, self._batches.manual_optimization
+            for loop in (self._epochs, self._batches, self._validation, *optimization):
+                loop.on_iteration_done()
+
+        before(self._epochs, "run", forget_restart)
+        if is_inside_epoch:
+            skip_once(self._epochs, "on_advance_start")
+            skip_once(self._batches, "reset")
+
+    def set_batches_done(self, count: int) -> None:
+        tracker = self._batches.batch_progress.current
+        tracker.ready = tracker.started = tracker.processed = tracker.completed = count
+
+    def around_validation(self, context: Callable[[], AbstractContextManager[None]]) -> None:
+        _around(self._validation, "run", context)
+
+    def around_validation_batch(self, around: Callable[..., None]) -> None:
+        """`around(step, batch, batch_idx, dataloader_idx, ...)` may leave out the step."""
+        wrap(self._validation, "_evaluation_step", around)
+
+    def after_validation_loader(self, action: _Action) -> None:
+        """Before the values that were logged for that loader are read."""
+        before(self._validation, "_store_dataloader_outputs", action)
+
+    def validation_plan(self) -> list[tuple[Any, float]]:
+        """Each loader with the most batches to read. Empty if several are read at once."""
+        self._validation.setup_data()
+        combined = self._validation._combined_loader
+        if combined is None or not self._validation._is_sequential:
+            return []
+        return list(zip(combined.flattened, self._validation.max_batches, strict=True))
+
+    def route_logs(self, training: bool, log: Callable[..., None]) -> Callable[..., None]:
+        """Sends `self.log`'s calls to `log`, and returns the method that took them so far."""
+        results = (self._batches if training else self._validation)._results
+        original, results.log = results.log, torch.compiler.disable(log)
+        return original  # type: ignore[no-any-return]
+
+    def before_reading_logs(self, of_batch: _Action, of_epoch: _Action) -> None:
+        before(self._logging, "on_batch_end", of_batch)
+        before(self._logging, "on_epoch_end", of_epoch)
+
+    def callback_metrics(self) -> dict[str, Any]:
+        """As they stand. The public property would also compute what it has not yet."""
+        return self._logging._callback_metrics  # type: ignore[no-any-return]
+
+    def running_totals(self) -> dict[tuple[str, str], Any]:
+        """By hook and name, what this epoch's training has logged so far for the epoch's end."""
+        return {
+            (each.meta.fx, each.meta.name): (each.value, getattr(each, "cumulated_batch_size", 0))
+            for each in self._batches._results.values()
+            if each.is_tensor and each.meta.on_epoch and not each.has_reset
+        }
+
+    def set_running_totals(self, totals: Mapping[tuple[str, str], Any]) -> None:
+        """Each of them must have been logged once."""
+        for (hook, name), (value, count) in totals.items():
+            entry = self._batches._results[f"{hook}.{name}"]
+            entry.value, entry.cumulated_batch_size = value, count
+        # Or the next batch would be taken for the epoch's first, which starts the totals again.
+        self._logging._first_loop_iter = False
+
+
+def _around(owner: Any, name: str, context: Callable[[], AbstractContextManager[None]]) -> None:
+    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with context():
+            return original(*args, **kwargs)
+
+    wrap(owner, name, around)

@@ -1,0 +1,51 @@
+"""Keeping torchmetrics objects from counting a sample twice."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+from torchmetrics import Metric
+
+
+def metrics_in(module: nn.Module, callbacks: Iterable[Any]) -> dict[str, Metric]:
+    owners = {"module": module} | {
+        f"{type(callback).__name__}.{name}": value
+        for callback in callbacks
+        for name, value in vars(callback).items()
+        if isinstance(value, nn.Module)
+    }
+    return {
+        f"{owner}.{name}": each
+        for owner, holder in owners.items()
+        for name, each in holder.named_modules()
+        if isinstance(each, Metric)
+    }
+
+
+def undoing_updates(metrics: Iterable[Metric]) -> Callable[[], None]:
+    """Returns a function that puts their states back as they are now."""
+    states = [(metric, copy.deepcopy(metric.metric_state)) for metric in metrics]
+
+    def undo() -> None:
+        for metric, state in states:
+            for name, value in state.items():
+                setattr(metric, name, value)
+
+    return undo
+
+
+class Overrides:
+    """Replaces one attribute of some metrics for a while."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self._name, self._value = name, value
+        self._originals: dict[int, tuple[Metric, Any]] = {}
+
+    def set(self, metrics: Iterable[Metric]) -> None:
+        """These get the value, and all others get their own back."""
+        for metric, original in self._originals.values():
+            setattr(metric, self._name, original)
+        self._originals = {id(each): (each, getattr(each, self._name)) for each in metrics}
+        for metric, _ in self._originals.values():
+            setattr(metric, self._name, self._value)

@@ -1,0 +1,262 @@
+"""`LightningRunner`: runs a Lightning Trainer's `fit()` in each replica."""
+
+import contextlib
+import importlib
+import importlib.util
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tune_sgd.checkpoint.weights import check_weights, load_weights
+from tune_sgd.lightning import arguments, checkpoint, internals, packages
+from tune_sgd.lightning.logs import Relay
+from tune_sgd.lightning.metric_objects import metrics_in
+from tune_sgd.lightning.settings import LightningSettings
+from tune_sgd.lightning.strategy import IN_MEMORY, strategy_for
+from tune_sgd.lightning.training import Training
+from tune_sgd.lightning.validation import Validation, is_users, overrides
+from tune_sgd.metrics import plain
+from tune_sgd.runners.framework.attributes import by_class
+from tune_sgd.runners.framework.feeds import Feed
+from tune_sgd.runners.framework.fit import Fit
+from tune_sgd.runners.framework.results import Moment
+from tune_sgd.runners.framework.runner import FrameworkRunner
+from tune_sgd.runners.framework.wrapping import before
+from tune_sgd.runners.paused_thread import Stop
+from tune_sgd.seeding import derive_seed, isolated_rng, seed_all
+
+# Now, as the replica starts, so that garbage collections between trials pass over its objects.
+importlib.import_module(packages.NAMES[importlib.util.find_spec("lightning") is None])
+
+
+#: Set by `seed_everything`.
+_USERS_SEED = "PL_GLOBAL_SEED"
+_NO_DATA = object()
+
+
+class LightningFit(Fit[LightningSettings]):
+    field, hook_owner = "lightning", "LightningModule"
+    checkpoint: dict[str, Any]
+    #: Lightning's `callback_metrics` as of the last result.
+    _reported: dict[str, Any]
+
+    def run(self) -> None:
+        module, data, options = self._create()
+        self._module = internals.bare(module)
+        package = self._package = packages.package_of(self._module)
+        packages.quiet(package)
+        arguments.check_module(self._module)
+        data = {} if data is _NO_DATA else arguments.fit_keywords(data, package)
+        workers, folder = self.spec.pool.num_workers, self.spec.trial.folder
+        keywords = arguments.trainer_keywords(options, package, self.comm, workers, folder)
+        keywords["callbacks"].insert(0, packages.subclass(_Hooks, package, "Callback")(self))
+        trainer = self._trainer = package.Trainer(strategy=strategy_for(self, package), **keywords)
+        internals.check(trainer, package)
+        self._relay = packages.subclass(Relay, package, "loggers.logger.DummyLogger")(folder)
+        trainer.loggers = [*trainer.loggers, self._relay]
+        self._take_over_loops()
+        if self.saved is not None:
+            self.checkpoint = checkpoint.for_lightning(self.saved, self.saved_trainer, self._module)
+            self._loops.resume_plainly(is_inside_epoch=self.position.batch > 0)
+            trainer.num_sanity_val_steps = 0
+        try:
+            trainer.fit(module, **data, ckpt_path=self.saved and IN_MEMORY)
+        except Stop:
+            # Lightning takes this for a failure, after which it would leave these hooks out.
+            for each in filter(None, [trainer.datamodule, self._module]):
+                each.teardown("fit")
+            raise
+
+    def take_logged(self) -> dict[str, Any]:
+        now, known = dict(self._loops.callback_metrics()), self._reported
+        # Lightning never drops a key, but makes a new tensor whenever one has been logged.
+        fresh = {key: value for key, value in now.items() if value is not known.get(key)}
+        logged = self._relay.logged | self._validation.step_values | fresh
+        self._reported, self._relay.logged, self._validation.step_values = now, {}, {}
+        return plain(logged)  # type: ignore[no-any-return]
+
+    def moment(self) -> Moment:
+        return Moment(self.position.epoch, self._trainer.global_step)
+
+    def limit(self) -> Moment:
+        limits = self._trainer.max_epochs, self._trainer.max_steps
+        return Moment(*(math.inf if most in (None, -1) else most for most in limits))
+
+    def trainer_state(self) -> dict[str, Any]:
+        self._trainer.save_checkpoint(IN_MEMORY, weights_only=False)
+        dumped, self.checkpoint = self.checkpoint, {}
+        return {
+            "checkpoint": checkpoint.from_lightning(dumped, self._module),
+            "should_stop": self._trainer.should_stop,
+            "accumulate_grad_batches": self._trainer.accumulate_grad_batches,
+            "callback_metrics": dict(self._loops.callback_metrics()),
+            "training": self._training.state_dict(),
+        }
+
+    def export(self, folder: Path) -> None:
+        self._trainer.save_checkpoint(folder / checkpoint.FILE, weights_only=False)
+
+    def on_setup_hooks_done(self) -> None:
+        seed_all(self.seed, self.comm.device)
+
+    def on_optimizers_built(self) -> None:
+        trainer, package = self._trainer, self._package
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+        self.adopt(self._module, trainer.optimizers, schedulers)
+        self._built_groups = [list(each.param_groups) for each in trainer.optimizers]
+        self.results.may_overflow = getattr(trainer, "scaler", None) is not None
+        # These read what the module's own on_train_epoch_end has just logged.
+        watchers = package.callbacks.EarlyStopping, package.callbacks.Checkpoint
+        for callback in (each for each in trainer.callbacks if isinstance(each, watchers)):
+            before(callback, "on_train_epoch_end", self._training.flush_epoch)
+        hooked = [(self._module, package.LightningModule)]
+        hooked += [(c, package.Callback) for c in trainer.callbacks if is_users(c, package)]
+        self._logs_late = any(overrides(each, "on_train_batch_end", base) for each, base in hooked)
+
+    def on_loss(self, loss: torch.Tensor) -> None:
+        self._training.on_loss(loss)
+
+    def feed(self, loader: Any) -> Any:
+        loader = loader.original if isinstance(loader, Feed) else loader
+        if self._training_loaders is None:
+            return self._validation.feed(loader)
+        self._training_loaders += 1
+        return self._training.feed(loader, self._training_loaders - 1)
+
+    def on_restore(self) -> None:
+        assert self.saved is not None
+        self._trainer.should_stop = self.saved_trainer["should_stop"]
+        weights = [self._module], self.saved["models"], self.saved.get("changed_buffers", ())
+        check_weights(*weights)
+        load_weights(*weights)
+
+    def acts_alone(self, call: str) -> bool:
+        return self._validation.acts_alone(call)
+
+    def _create(self) -> tuple[Any, Any, Any]:
+        """The module, the data and the Trainer's keywords."""
+        os.environ.pop(_USERS_SEED, None)  # The driver's, which a replica may have inherited.
+        code, config = self.spec.load_code(), self.config
+        module = code["module_creator"](config)
+        seed_all(int(os.getenv(_USERS_SEED, self.spec.settings.data_seed)))
+        data = code["data_creator"](config) if "data_creator" in code else _NO_DATA
+        options = code.get("trainer_config", {})
+        options = options(config) if callable(options) else options
+        self.seed = int(os.getenv(_USERS_SEED, self.seed))
+        self._data_seed = int(os.getenv(_USERS_SEED, self.spec.settings.data_seed))
+        return module, data, options
+
+    def _take_over_loops(self) -> None:
+        loops = self._loops = internals.Loops(self._trainer)
+        self._training = Training(self, self._trainer, loops)
+        self._validation = Validation(self, self._trainer, self._package, loops)
+        self._training_loaders: int | None = None
+        self._reported = {}
+        loops.replace_prepare_data(self._prepare_data)
+        loops.around_loader_hooks(self._asking_for_loaders)
+        loops.before_reading_logs(self._flush_late_logs, self._flush_epoch)
+        loops.at_start(self._begin)
+        loops.before_epoch(lambda: self.seed_alike("epoch"))
+        loops.after_batch(self._after_batch)
+        loops.after_epoch(self._after_epoch)
+
+    def _prepare_data(self) -> None:
+        """As Lightning's, whose own barrier has no time limit and would outlast a lost rank."""
+        trainer = self._trainer
+        for each in filter(None, [trainer.datamodule, self._module]):
+            if trainer.is_global_zero or (each.prepare_data_per_node and not trainer.local_rank):
+                each.prepare_data()
+            trainer.strategy.barrier()
+        # The `setup` hooks come next. A random split in one must be the same in every trial.
+        seed_all(self._data_seed)
+
+    @contextlib.contextmanager
+    def _asking_for_loaders(self, is_training: bool) -> Iterator[None]:
+        epoch = self.position.epoch if self._trainer.reload_dataloaders_every_n_epochs else 0
+        self._training_loaders = 0 if is_training else None
+        with isolated_rng(derive_seed(self._data_seed, epoch)):
+            yield
+        self._training_loaders = None
+
+    def _begin(self) -> None:
+        trainer, package, saved = self._trainer, self._package, self.saved_trainer
+        if saved is not None:
+            for optimizer, built in zip(self.strategy.optimizers, self._built_groups, strict=True):
+                # BaseFinetuning puts in the saved groups, with the old rates.
+                if optimizer.param_groups[0] is not built[0]:
+                    optimizer.param_groups = built
+            self._loops.callback_metrics().update(saved["callback_metrics"])
+            self._reported = saved["callback_metrics"]
+            if self.position.batch:
+                self._training.load_state_dict(saved["training"])
+            scheduling = package.callbacks.GradientAccumulationScheduler
+            if any(isinstance(callback, scheduling) for callback in trainer.callbacks):
+                trainer.accumulate_grad_batches = saved["accumulate_grad_batches"]
+        users = [each for each in trainer.callbacks if is_users(each, package)]
+        roots = {
+            **by_class(c for c in users if not overrides(c, "state_dict", package.Callback)),
+            **{k: (m, ()) for k, m in metrics_in(self._module, trainer.callbacks).items()},
+            "module": (self._module, [*vars(package.LightningModule()), "_hparams"]),
+        }
+        self.begin(roots, [trainer, trainer.datamodule, *trainer.loggers, *trainer.callbacks])
+
+    def _flush_late_logs(self) -> None:
+        if self._logs_late and not self.is_evaluating:
+            self._training.flush_batch()
+        if not self.is_evaluating:
+            self._training.end_batch()
+            self.seed_alike("after a batch")
+
+    def _flush_epoch(self) -> None:
+        if not self.is_evaluating:
+            self._training.flush_epoch()
+
+    def _after_batch(self) -> None:
+        # At an epoch's end the result waits for the hooks and schedulers that follow.
+        if self._validation.has_run and not self._loops.is_epoch_over:
+            self._validation.has_run = False
+            self.pause()
+
+    def _after_epoch(self) -> None:
+        self._training.end_epoch()
+        validates = self._trainer.enable_validation and self._trainer.val_dataloaders != []
+        is_due, self._validation.has_run = self._validation.has_run or not validates, False
+        # The last result waits for the end, where a callback may still change the weights.
+        if is_due and not self._loops.is_fit_over:
+            self.pause()
+
+
+class _Hooks:
+    """The first callback."""
+
+    def __init__(self, fit: LightningFit) -> None:
+        self._fit = fit
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        stoppers = trainer.early_stopping_callbacks
+        self._patiences = [(stopper, stopper.patience) for stopper in stoppers]
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        for stopper, patience in self._patiences:
+            stopper.patience = patience  # Lightning has put in the checkpoint's.
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        self._fit._validation.end()
+        self._fit._training.begin_batch(batch)
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        if self._fit.strategy.is_unsynced:  # The last step of an accumulation returned no loss.
+            self._fit.strategy.sync()
+        self._fit.gradients.before_update(optimizer)
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+        self._fit._training.flush_batch()
+
+
+class LightningRunner(FrameworkRunner):
+    fit_class, checkpoint_fields = LightningFit, (LightningFit.field,)
+    variables = ("PL_", "CUBLAS_WORKSPACE_CONFIG")

@@ -1,0 +1,34 @@
+"""The Lightning runner's settings. They import neither Lightning nor torch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from tune_sgd.runners.framework.settings import FrameworkSettings
+from tune_sgd.settings.checks import check_dict, check_flag, function_of
+from tune_sgd.settings.declaration import setting
+
+_Creator = Callable[[dict[str, Any]], Any]
+
+
+def _check_trainer_config(name: str, value: Any) -> Any:
+    return (function_of("config") if callable(value) else check_dict)(name, value)
+
+
+@dataclass(frozen=True)
+class LightningSettings(FrameworkSettings):
+    runner = "tune_sgd.lightning.runner:LightningRunner"
+
+    module_creator: _Creator | None = setting(None, function_of("config"), code=True, required=True)
+    """``f(config)``: a ``LightningModule``."""
+    data_creator: _Creator | None = setting(
+        None, function_of("config"), code=True, shown="the module's loaders"
+    )
+    """``f(config)``: a ``LightningDataModule``, a loader, or the tuple ``(train, validation)``."""
+    _: KW_ONLY
+    trainer_config: Mapping[str, Any] | _Creator | None = setting(
+        None, _check_trainer_config, code=True, shown="``{}``"
+    )
+    """Keywords for ``Trainer``, or ``f(config)`` that returns them."""
+    shard_validation: bool | None = setting(None, check_flag, shown="where it is exact")
+    """Whether the ranks share the validation batches, or each runs them all."""

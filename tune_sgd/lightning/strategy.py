@@ -1,0 +1,170 @@
+"""The strategy and the cluster environment through which a Trainer joins this replica's group."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+
+from tune_sgd.lightning.packages import subclass
+from tune_sgd.runners.loops.gradients import Gradients
+from tune_sgd.runners.loops.lockstep import Lockstep
+from tune_sgd.runners.loops.user_code import mistake
+
+#: As a path, it stands for the trial's own checkpoint.
+IN_MEMORY = "the trial's checkpoint"
+_REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.sum,
+    "max": torch.amax,
+    "min": torch.amin,
+    "product": torch.prod,
+}
+
+
+class Owner(Protocol):
+    """What the strategy needs of the trial."""
+
+    comm: Lockstep
+    gradients: Gradients
+    #: What `save_checkpoint(IN_MEMORY)` gave, or what `load_checkpoint` is to give.
+    checkpoint: dict[str, Any]
+
+    def on_optimizers_built(self) -> None: ...
+    def on_setup_hooks_done(self) -> None: ...
+    def on_loss(self, loss: torch.Tensor) -> None: ...
+    def feed(self, loader: Any) -> Any: ...
+    def on_restore(self) -> None: ...
+    def acts_alone(self, call: str) -> bool:
+        """Whether every rank has the whole data now, so that a collective should add nothing."""
+
+
+def strategy_for(owner: Owner, package: Any) -> Any:
+    environment = subclass(ReplicaEnvironment, package, "plugins.ClusterEnvironment")(owner.comm)
+    return subclass(ReplicaStrategy, package, "strategies.DDPStrategy")(owner, environment)
+
+
+class ReplicaEnvironment:
+    creates_processes_externally = True
+    main_address = property(lambda _: os.getenv("MASTER_ADDR", ""))
+    main_port = property(lambda _: int(os.getenv("MASTER_PORT", "0")))
+
+    def __init__(self, comm: Lockstep) -> None:
+        self._rank, self._size = comm.rank, comm.size
+
+    @staticmethod
+    def detect() -> bool:
+        return True
+
+    def world_size(self) -> int:
+        return self._size
+
+    def global_rank(self) -> int:
+        return self._rank
+
+    def local_rank(self) -> int:
+        return int(os.environ["LOCAL_RANK"]) if self._size > 1 else 0
+
+    def node_rank(self) -> int:
+        return int(os.environ["NODE_RANK"]) if self._size > 1 else 0
+
+    def set_world_size(self, size: int) -> None:
+        """Lightning would work it out from `devices`, which is 1."""
+
+    def set_global_rank(self, rank: int) -> None:
+        """As `set_world_size`."""
+
+
+class ReplicaStrategy:
+    """DDPStrategy with no wrapper. Its collectives are the trial's, so they notice a lost rank."""
+
+    #: The trial restores optimizers and schedulers, under the current hyperparameters.
+    lightning_restore_optimizer = False
+
+    def __init__(self, owner: Owner, environment: Any) -> None:
+        self._owner, self._comm = owner, owner.comm
+        self._base.__init__(cluster_environment=environment)
+
+    @property
+    def _base(self) -> Any:
+        return super()
+
+    @property
+    def root_device(self) -> torch.device:
+        return self._comm.device
+
+    def setup_distributed(self) -> None:
+        self._base.set_world_ranks()
+
+    def configure_ddp(self) -> None:
+        """The trial averages the gradients."""
+
+    def setup(self, trainer: Any) -> None:
+        self._base.setup(trainer)
+        self._owner.on_optimizers_built()
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        return self._owner.feed(dataloader)
+
+    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._owner.on_loss(closure_loss)
+        return self._base.backward(closure_loss, *args, **kwargs)
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        self._owner.gradients.no_sync = True
+        try:
+            yield
+        finally:
+            self._owner.gradients.no_sync = False
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, **kwargs: Any) -> None:
+        if filepath == IN_MEMORY:
+            self._owner.checkpoint = checkpoint
+        else:
+            self._base.save_checkpoint(checkpoint, filepath, **kwargs)
+
+    def load_checkpoint(self, checkpoint_path: Any, **kwargs: Any) -> Any:
+        if checkpoint_path != IN_MEMORY:
+            return self._base.load_checkpoint(checkpoint_path, **kwargs)
+        checkpoint, self._owner.checkpoint = self._owner.checkpoint, {}
+        return checkpoint
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self._owner.on_restore()
+
+    def barrier(self, name: str | None = None) -> None:
+        self._gather("barrier", None)
+        if name == "post_setup":
+            self._owner.on_setup_hooks_done()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        ranks = self._gather("broadcast", obj if self._comm.rank == src else None)
+        return obj if self._comm.rank == src else ranks[src]
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes: list[bool] = self._gather("reduce_boolean_decision", bool(decision))
+        return min(votes) if all else max(votes)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, torch.Tensor) or self._owner.acts_alone("reduce"):
+            return tensor
+        rows = torch.stack(self._gather("reduce", tensor.detach().cpu()))
+        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
+        is_mean = name in ("mean", "avg")
+        reduced = rows.sum(0) / len(rows) if is_mean else _REDUCTIONS[name](rows, 0)
+        return reduced.to(tensor.device)
+
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> Any:
+        if self._owner.acts_alone("all_gather"):
+            return tensor.unsqueeze(0)
+        if len(set(shapes := self._gather("all_gather", tuple(tensor.shape)))) > 1:
+            raise mistake(
+                f"all_gather needs one shape, but the ranks have {shapes}: no batch is padded. Pad "
+                "the tensor, or give the loader drop_last=True and a size that the workers divide."
+            )
+        return self._base.all_gather(tensor, group, sync_grads)
+
+    def _gather(self, call: str, value: Any) -> list[Any]:
+        self._owner.acts_alone(call)
+        return self._comm.at(f"{call}()").gather(value)

@@ -1,0 +1,123 @@
+"""`Training`: cuts the training batches, weighs their losses, and merges what they log."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tune_sgd.data.loader import ShardedLoader
+from tune_sgd.errors import warn
+from tune_sgd.lightning.internals import Loops
+from tune_sgd.lightning.logs import Logs, Part
+from tune_sgd.lightning.metric_objects import metrics_in, undoing_updates
+from tune_sgd.runners.framework.feeds import Place, TrainingFeed, source_of
+from tune_sgd.runners.framework.fit import Fit
+from tune_sgd.strategies.replication import has_batch_norm
+
+
+class Training:
+    def __init__(self, fit: Fit[Any], trainer: Any, loops: Loops) -> None:
+        self.feeds: list[TrainingFeed] = []
+        #: The samples that this rank has trained on in this epoch.
+        self.epoch_samples = 0
+        self._fit, self._trainer, self._loops = fit, trainer, loops
+        self._logs = Logs(fit.comm, loops.route_logs(True, self._log))
+        self._losses: list[list[float]] = []
+        self._undo_padding: Callable[[], None] | None = None
+        self._has_warned = False
+
+    def feed(self, loader: Any, index: int) -> TrainingFeed:
+        fit, least = self._fit, 1 + has_batch_norm(self._trainer.lightning_module)
+        source, seed = source_of(loader, "training"), fit.seed + index
+        sharded = ShardedLoader(source, fit.comm.at("the loaders"), True, seed, least)
+        fit.loaders.add(sharded)
+        fit.places += [Place(fit.position.epoch) for _ in range(len(fit.places), index + 1)]
+        # Seeded as it is fetched, since the hooks that move and augment a batch come before ours.
+        self.feeds[index:] = [
+            TrainingFeed(loader, sharded, fit.places[index], fit.comm, fit.seed_step)
+        ]
+        return self.feeds[index]
+
+    def begin_batch(self, batch: Any) -> None:
+        fit, module = self._fit, self._trainer.lightning_module
+        first, *others = [local for feed in self.feeds if (local := feed.take()) is not None]
+        fit.batch, self._losses = first, []
+        fit.declared = fit.declared_weight(module, batch) if fit.comm.size > 1 else None
+        fit.results.samples += first.total
+        self.epoch_samples += first.samples
+        if not first.samples:
+            self._undo_padding = undoing_updates(
+                metrics_in(module, self._trainer.callbacks).values()
+            )
+        is_uneven = any(each.samples * first.total != first.samples * each.total for each in others)
+        if is_uneven and not (self._has_warned or fit.comm.rank):
+            self._has_warned = True
+            warn(
+                "The training loaders' batches are cut among the ranks in different proportions, "
+                "so this step's gradient is slightly off. Give each drop_last=True, and a batch "
+                "size that the worker count divides."
+            )
+
+    def on_loss(self, loss: torch.Tensor) -> None:
+        """Before its backward pass."""
+        if self._fit.comm.size > 1 and loss.numel() == 1:
+            self._note_share()
+            is_automatic = self._trainer.lightning_module.automatic_optimization
+            scale = self._trainer.accumulate_grad_batches if is_automatic else 1
+            self._losses.append([loss.item() * scale])
+
+    def flush_batch(self) -> None:
+        """Collective."""
+        if (batch := self._fit.batch) is not None:
+            self._note_share()
+            losses = tuple((loss, share) for loss, share in self._losses)
+            self._logs.flush(Part(batch.samples, losses), batch.total)
+
+    def flush_epoch(self) -> None:
+        """Collective."""
+        self._logs.flush(Part(self.epoch_samples))
+
+    def end_batch(self) -> None:
+        fit = self._fit
+        if self._undo_padding is not None:
+            self._undo_padding()
+        fit.batch = fit.declared = self._undo_padding = None
+        fit.position.batch += 1
+        fit.position.global_step = self._trainer.global_step
+        fit.gradients.end_step()
+
+    def end_epoch(self) -> None:
+        self._fit.batch, self.epoch_samples = None, 0
+        self._fit.position.global_step = self._trainer.global_step
+        self._fit.position.end_epoch()
+        for feed in self.feeds:
+            feed.end_epoch()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective."""
+        totals = self._loops.running_totals()
+        options = {key: dict(self._logs.options[key]) for key in totals}
+        for each in options.values():
+            each["reduce_fx"] = getattr(each["reduce_fx"], "__name__", each["reduce_fx"])
+        samples = self._fit.comm.gather(self.epoch_samples)
+        return {"totals": totals, "options": options, "samples": samples}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Inside an epoch, after the loaders have been made."""
+        comm = self._fit.comm
+        for (hook, name), (value, _) in saved["totals"].items():
+            self._logs.emit(hook, name, value, saved["options"][hook, name], 1)
+        self._loops.set_running_totals(saved["totals"])
+        if len(saved["samples"]) == comm.size:
+            self.epoch_samples = saved["samples"][comm.rank]
+        # The position counts samples, so it outlasts a new batch size. Lightning counts batches.
+        if len(self.feeds) == 1 and (left := self.feeds[0].batches_left()) is not None:
+            self._loops.set_batches_done(max(0, len(self.feeds[0]) - left))
+
+    def _log(self, hook: str, name: str, value: Any, **options: Any) -> None:
+        self._logs.log(hook, name, value, -1, **options)
+
+    def _note_share(self) -> None:
+        """The last loss has had its backward pass by now."""
+        if self._losses and len(self._losses[-1]) == 1:
+            self._losses[-1].append(self._fit.gradients.share)

@@ -1,0 +1,1 @@
+"""The base of a runner in which a framework's own trainer runs the loop."""

@@ -1,0 +1,16 @@
+"""The settings that frameworks' runners share. They import no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tune_sgd.runners.function.settings import FunctionSettings
+from tune_sgd.settings.declaration import borrowed
+from tune_sgd.settings.groups import DataSettings, PoolSettings, RunSettings, TrialSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrameworkSettings(TrialSettings, PoolSettings, RunSettings):
+    has_flat_names = False
+
+    worst: Mapping[str, float] | None = borrowed(FunctionSettings, "worst")
+    data_seed: int = borrowed(DataSettings, "data_seed")

@@ -1,0 +1,1 @@
+"""What runners share whose loop is not ours: a user's function, or a framework's trainer."""
