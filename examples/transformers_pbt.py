@@ -77,8 +77,7 @@ def main(argv=None):
         seed=0,
     )
     print(f"Perplexity: {math.exp(experiment.history['eval_loss'].min()):.1f}")
-    with experiment.best_checkpoint().as_directory() as folder:
-        return experiment, AutoModelForCausalLM.from_pretrained(folder)
+    return experiment, AutoModelForCausalLM.from_pretrained(experiment.best_checkpoint())
 
 
 if __name__ == "__main__":

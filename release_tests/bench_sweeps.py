@@ -38,6 +38,10 @@ COMMANDS = {
     OPTUNA: [*TORCHRUN, SCRIPTS / "by_optuna.py"],
     OPTUNA_LOADER: [*TORCHRUN, SCRIPTS / "by_optuna.py", "--dataloader"],
 }
+FRAMEWORKS = {"lightning": [], "transformers": ["--transformers"]}
+for framework, flags in FRAMEWORKS.items():
+    COMMANDS[f"{WARM}, {framework}"] = [SCRIPTS / "by_framework.py", *flags]
+    COMMANDS[f"{V2}, {framework}"] = [SCRIPTS / "by_framework.py", *flags, "--ray-train"]
 
 
 class Outcome(NamedTuple):
@@ -58,8 +62,9 @@ def write_data(folder, inputs, targets, held_out):
     torch.save([(inputs[rows].flatten(1), targets[rows]) for rows in parts], folder / "data.pt")
 
 
-def sweep(name, folder, trials, epochs):
-    command = [sys.executable, *COMMANDS[name], folder, f"--trials={trials}", f"--epochs={epochs}"]
+def sweep(name, folder, trials, epochs, *flags):
+    sizes = f"--trials={trials}", f"--epochs={epochs}"
+    command = [sys.executable, *COMMANDS[name], folder, *sizes, *flags]
     start = time.perf_counter()
     done = subprocess.run(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     seconds = time.perf_counter() - start
@@ -98,10 +103,19 @@ def cost_of_one_call(title, folder, trials, epochs, rounds=3):
     common.target(f"{title}, {ONE_CALL} / {TUNED}", statistics.median(ratios), most=1.03)
 
 
+def framework_contest(framework, folder, trials):
+    ours, theirs = f"{WARM}, {framework}", f"{V2}, {framework}"
+    growth = [sweep(name, folder, 1, 1, "--mutate").accuracy for name in (ours, theirs)]
+    print(f"Resumed with 10 times the rate, {theirs} trains at {growth[1]:.3g} times.")
+    common.target(f"{ours}, the growth of that rate", growth[0], least=9.999)
+    times = contest(f"digits, {framework}", folder, [theirs], trials, epochs=5, own=ours)
+    common.target(f"digits, {theirs} / {ours}", times[theirs], least=5)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=16)
-    parser.add_argument("--only", choices=["digits", "loop", "one-call", "fashion"])
+    parser.add_argument("--only", choices=["digits", "loop", "one-call", "fashion", *FRAMEWORKS])
     parser.add_argument("--data", help="a folder with Fashion-MNIST")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -118,6 +132,9 @@ def main():
             write_data(folder, *digits(), held_out=360)
             times = contest("digits, own loop", folder, [V2_POLLED], args.trials, 5, own=LOOP)
             common.target(f"digits, {V2_POLLED} / {LOOP}", times[V2_POLLED], least=10)
+        for framework in (each for each in FRAMEWORKS if args.only in (None, each)):
+            write_data(folder, *digits(), held_out=360)
+            framework_contest(framework, folder, args.trials)
         if args.only in (None, "one-call"):
             write_data(folder, *digits(), held_out=360)
             cost_of_one_call("digits", folder, args.trials, epochs=5)

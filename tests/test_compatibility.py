@@ -27,6 +27,8 @@ PICKLED = """
     trial.pytorch.PyTorchTrainable trainer.PyTorchTrainer checkpoint.load_model
     errors.ReplicaSettingsError errors.ReplicaLostError errors.ReplicaStuckError
     trial.function.LoopTrainable runners.function.settings.FunctionSettings
+    lightning.trainable.LightningTrainable lightning.settings.LightningSettings
+    huggingface.trainable.TransformersTrainable huggingface.settings.TransformersSettings
 """
 
 

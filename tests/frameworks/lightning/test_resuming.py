@@ -10,8 +10,8 @@ from lightning.pytorch import callbacks
 from torch.utils.data import DataLoader
 
 from tests import toys
-from tests.lightning import recipes
-from tests.lightning.recipes import Classifier
+from tests.frameworks.lightning import recipes
+from tests.frameworks.lightning.recipes import Classifier
 from tests.trials import assert_resumed_equals_unbroken
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore")]

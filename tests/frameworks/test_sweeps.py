@@ -11,8 +11,8 @@ import tune_sgd
 from tests import toys
 from tests.conftest import ROOT
 from tests.contract import subjects
-from tests.huggingface import recipes as transformers_recipes
-from tests.lightning import recipes as lightning_recipes
+from tests.frameworks.huggingface import recipes as transformers_recipes
+from tests.frameworks.lightning import recipes as lightning_recipes
 from tests.test_examples import example, fashion_folder  # noqa: F401
 from tests.trial import sweeps
 from tune_sgd import huggingface, lightning
@@ -80,8 +80,7 @@ def test_pbt_mutates_the_rate_and_the_winner_opens(small_ray, tmp_path, name, me
     best, opened = experiment.best_model(creator), tmp_path / "opened.pt"
     code = f"import sys, torch; sys.modules['tune_sgd'] = None\n{OPENERS[name]}"
     code += "torch.save(model.state_dict(), sys.argv[2])"
-    with experiment.best_checkpoint().as_directory() as folder:
-        subprocess.run([sys.executable, "-c", code, folder, opened], check=True)
+    subprocess.run([sys.executable, "-c", code, experiment.best_checkpoint(), opened], check=True)
     assert torch.equal(toys.flat_states([torch.load(opened)]), toys.flat(best))
 
 
@@ -111,7 +110,7 @@ def test_the_frameworks_files_reach_a_coordinator_on_another_machine(
 
 @pytest.mark.parametrize("subject", [subjects.lightning, subjects.transformers])
 def test_a_stored_checkpoint_resumes_inside_its_epoch(trials, subject):
-    spec, name = subject({"interval": 3}), f"{subject.__name__}_format_2.pt"
+    spec, name = subject({"interval": 3}), f"{subject.__name__}_format_1.pt"
     trials.start(spec).rows(3)
     unbroken = trials.weights()
     rows = trials.start(spec, ROOT / "tests" / "data" / name).rows(2)

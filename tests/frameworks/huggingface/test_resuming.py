@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 
 from tests import toys
-from tests.huggingface import recipes
+from tests.frameworks.huggingface import recipes
 from tests.trials import assert_resumed_equals_unbroken
 
 pytestmark = pytest.mark.frameworks

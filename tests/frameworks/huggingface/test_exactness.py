@@ -8,7 +8,7 @@ import transformers as tf
 from torch.nn import functional as F
 
 from tests import toys
-from tests.huggingface import recipes
+from tests.frameworks.huggingface import recipes
 
 pytestmark = pytest.mark.frameworks
 

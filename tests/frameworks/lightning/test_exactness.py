@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, random_split
 
 from tests import toys
-from tests.lightning import recipes
-from tests.lightning.recipes import TRAIN, VALIDATION, Classifier, Gan, TwoSets, two_sets
+from tests.frameworks.lightning import recipes
+from tests.frameworks.lightning.recipes import TRAIN, VALIDATION, Classifier, Gan, TwoSets, two_sets
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore")]
 

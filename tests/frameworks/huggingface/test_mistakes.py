@@ -5,7 +5,7 @@ import pickle
 import pytest
 import transformers as tf
 
-from tests.huggingface import recipes
+from tests.frameworks.huggingface import recipes
 from tune_sgd import SettingsError
 
 pytestmark = pytest.mark.frameworks

@@ -5,8 +5,8 @@ from lightning.pytorch import callbacks, plugins, strategies
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tests import toys
-from tests.lightning import recipes
-from tests.lightning.recipes import TRAIN, Classifier
+from tests.frameworks.lightning import recipes
+from tests.frameworks.lightning.recipes import TRAIN, Classifier
 from tune_sgd import SettingsError
 
 pytestmark = pytest.mark.frameworks
