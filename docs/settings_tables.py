@@ -9,12 +9,23 @@ import re
 import textwrap
 from pathlib import Path
 
+from tune_sgd.huggingface.settings import TransformersSettings
+from tune_sgd.lightning.settings import LightningSettings
 from tune_sgd.runners.function.settings import FunctionSettings
 from tune_sgd.runners.operator.settings import OperatorSettings
 from tune_sgd.settings.declaration import declarations
 
-GROUPS = {group.__name__: group for group in (*OperatorSettings.__mro__, FunctionSettings)}
-PAGES = [Path(__file__).with_name(name) for name in ("settings.rst", "loop.rst")]
+GROUPS = {
+    group.__name__: group
+    for group in (
+        *OperatorSettings.__mro__,
+        *(FunctionSettings, LightningSettings, TransformersSettings),
+    )
+}
+PAGES = [
+    Path(__file__).with_name(f"{name}.rst")
+    for name in ("settings", "loop", "lightning", "transformers")
+]
 #: A comment that names the dataclasses, and the table after it.
 TABLE = re.compile(r"^\.\. declared in: (.+)\n\n(?:\.\. list-table::\n(?:\n?   .*\n)+)?", re.M)
 

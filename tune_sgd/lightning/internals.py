@@ -59,6 +59,10 @@ class Loops:
     def replace_prepare_data(self, action: _Action) -> None:
         self._trainer._data_connector.prepare_data = action
 
+    def skip_sigterm_broadcast(self) -> None:
+        """It costs each batch a round trip. The fit's thread has no signal handler to share."""
+        self._batches._broadcast_sigterm_tensor = lambda: None
+
     def around_loader_hooks(self, context: Callable[[bool], AbstractContextManager[None]]) -> None:
         """`context(is_training)` is entered wherever Lightning may ask for new loaders."""
         _around(self._epochs, "setup_data", functools.partial(context, True))

@@ -157,6 +157,7 @@ class LightningFit(Fit[LightningSettings]):
         self._training_loaders: int | None = None
         self._reported = {}
         loops.replace_prepare_data(self._prepare_data)
+        loops.skip_sigterm_broadcast()
         loops.around_loader_hooks(self._asking_for_loaders)
         loops.before_reading_logs(self._flush_late_logs, self._flush_epoch)
         loops.at_start(self._begin)
