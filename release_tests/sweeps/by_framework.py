@@ -47,11 +47,18 @@ def lightning_loop(config):
 
 
 def transformers_loop(config):
+    import torch.distributed
     from ray.train.huggingface import transformers as glue
+
+    class Report(glue.RayTrainReportCallback):
+        def on_save(self, *args, **kwargs):
+            # Or rank 1 copies the folder while rank 0 still writes it, and some trials fail.
+            torch.distributed.barrier()
+            super().on_save(*args, **kwargs)
 
     saving = {"output_dir": f"{storage}/{config['lr']}", "save_strategy": "epoch"}
     trainer = framework_work.transformers_trainer(folder, config, config["epochs"], **saving)
-    trainer.add_callback(glue.RayTrainReportCallback())
+    trainer.add_callback(Report())
     glue.prepare_trainer(trainer).train(config.get("resume") and f"{config['resume']}/checkpoint")
 
 
