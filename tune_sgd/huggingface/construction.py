@@ -86,6 +86,11 @@ def _check_arguments(args: Any, on_cpu: bool) -> None:
 
 def _check_trainer(trainer: Any, comm: Communicator, pool: PoolSettings) -> None:
     args = trainer.args
+    if trainer.state.global_step:
+        raise SettingsError(
+            "trainer_creator has trained its Trainer, so the trial would train it twice. Return it "
+            "without calling train()."
+        )
     if (args.world_size, args.process_index) != (comm.size, comm.rank):
         raise SettingsError(
             "The TrainingArguments were made outside trainer_creator, so they know nothing of this "

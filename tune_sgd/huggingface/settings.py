@@ -12,6 +12,7 @@ from tune_sgd.settings.declaration import setting
 @dataclass(frozen=True)
 class TransformersSettings(FrameworkSettings):
     runner = "tune_sgd.huggingface.runner:TransformersRunner"
+    keyword_hint = "Give training's arguments to TrainingArguments, in trainer_creator. "
 
     trainer_creator: Callable[[dict[str, Any]], Any] | None = setting(
         None, function_of("config"), code=True, required=True

@@ -11,7 +11,8 @@ from tune_sgd.runners.framework.wrapping import after, before, require_names, sk
 
 _EPOCHS, _BATCHES, _VALIDATION = "fit_loop", "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop"
 _NAMES = {
-    _EPOCHS: "run setup_data on_run_start on_advance_start on_advance_end on_iteration_done",
+    _EPOCHS: "run setup_data on_run_start on_run_end on_advance_start on_advance_end "
+    "on_iteration_done",
     _BATCHES: "reset on_advance_end batch_progress.current _results.log",
     _VALIDATION: "run setup_data _evaluation_step _store_dataloader_outputs _results _max_batches",
     "_logger_connector": "on_batch_end on_epoch_end _callback_metrics _first_loop_iter",
@@ -83,6 +84,15 @@ class Loops:
 
     def after_epoch(self, action: _Action) -> None:
         after(self._epochs, "on_advance_end", action)
+
+    def at_end(self, action: _Action) -> None:
+        """After `on_train_end`."""
+        after(self._epochs, "on_run_end", action)
+
+    def validate(self) -> None:
+        self._trainer.validating = True
+        self._validation.run()
+        self._trainer.training = True
 
     def resume_plainly(self, is_inside_epoch: bool) -> None:
         """Lightning guesses from its counters which hooks to repeat. Here none needs repeating."""

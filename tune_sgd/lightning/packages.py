@@ -22,6 +22,10 @@ def package_of(module: Any) -> Any:
     for package in filter(None, map(sys.modules.get, NAMES)):
         if isinstance(module, package.LightningModule):
             return package
+    if isinstance(module, type):
+        raise SettingsError(
+            f"module_creator returned the class {module.__name__}. Return an instance of it."
+        )
     raise SettingsError(
         f"module_creator returned a {type(module).__name__}. Expected a LightningModule. For a "
         "plain module, use tune_sgd.as_trainable or PyTorchTrainer."

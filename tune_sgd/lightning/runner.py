@@ -95,6 +95,7 @@ class LightningFit(Fit[LightningSettings]):
             "accumulate_grad_batches": self._trainer.accumulate_grad_batches,
             "callback_metrics": dict(self._loops.callback_metrics()),
             "training": self._training.state_dict(),
+            "scored": self._validation.scored,
         }
 
     def export(self, folder: Path) -> None:
@@ -191,7 +192,7 @@ class LightningFit(Fit[LightningSettings]):
                 if optimizer.param_groups[0] is not built[0]:
                     optimizer.param_groups = built
             self._loops.callback_metrics().update(saved["callback_metrics"])
-            self._reported = saved["callback_metrics"]
+            self._reported, self._validation.scored = saved["callback_metrics"], saved.get("scored")
             if self.position.batch:
                 self._training.load_state_dict(saved["training"])
             scheduling = package.callbacks.GradientAccumulationScheduler
@@ -256,6 +257,11 @@ class _Hooks:
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         self._fit._training.flush_batch()
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        # The first reading computes torchmetrics objects, which takes all ranks. A progress bar,
+        # or a callback that prints, would read them on rank 0 alone.
+        trainer.callback_metrics  # noqa: B018
 
 
 class LightningRunner(FrameworkRunner):

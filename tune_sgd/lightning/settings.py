@@ -18,6 +18,7 @@ def _check_trainer_config(name: str, value: Any) -> Any:
 @dataclass(frozen=True)
 class LightningSettings(FrameworkSettings):
     runner = "tune_sgd.lightning.runner:LightningRunner"
+    keyword_hint = "A keyword of Trainer goes inside trainer_config. "
 
     module_creator: _Creator | None = setting(None, function_of("config"), code=True, required=True)
     """``f(config)``: a ``LightningModule``."""

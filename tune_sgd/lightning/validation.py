@@ -19,6 +19,7 @@ from tune_sgd.lightning.metric_objects import Overrides, metrics_in
 from tune_sgd.runners.framework.feeds import EvaluationFeed, source_of
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.loops.user_code import mistake
+from tune_sgd.training.health import weight_norms
 
 #: A module or callback with one of these may work on outputs that it has collected.
 _MODULE_HOOKS = ("on_validation_epoch_end", "on_validation_end", "on_train_epoch_end")
@@ -43,6 +44,8 @@ class Validation:
         self.has_run = False
         #: What was logged for single steps, which Lightning gives to its loggers alone.
         self.step_values: dict[str, Any] = {}
+        #: The step and the weights that were validated last.
+        self.scored: tuple[int, str] | None = None
         self._fit, self._trainer, self._package, self._loops = fit, trainer, package, loops
         self._is_dealt = False
         #: The batch that is running, its index, and its loader's.
@@ -55,6 +58,7 @@ class Validation:
         loops.around_validation(self._running)
         loops.around_validation_batch(self._run_batch)
         loops.after_validation_loader(self._end_loader)
+        loops.at_end(self._score_final_weights)
 
     def feed(self, loader: Any) -> Any:
         """What cannot be read by us is left as it is, and each rank then reads all of it."""
@@ -124,11 +128,22 @@ class Validation:
 
     def _end_loader(self) -> None:
         self._refusing.set(())
+        self.scored = self.scored if self._trainer.sanity_checking else self._weights_now()
         if self._is_dealt:
             self._logs.flush(Part(1))
         else:
             # Those that only training has updated hold each rank's own samples.
             self._unsynced.set(m for m, n in self._metrics if not n or m.update_count != n)
+
+    def _weights_now(self) -> tuple[int, str]:
+        return self._trainer.global_step, weight_norms(self._fit.strategy.models).hex()
+
+    def _score_final_weights(self) -> None:
+        """StochasticWeightAveraging, for one, puts in other weights after the last validation."""
+        step, weights = self._weights_now()
+        is_stale = self.scored is not None and self.scored[0] == step and self.scored[1] != weights
+        if any(self._fit.comm.at("the end of training").gather(is_stale)):
+            self._loops.validate()
 
     def _log(self, hook: str, name: str, value: Any, **options: Any) -> None:
         if self._step is None:

@@ -18,6 +18,8 @@ class RunSettings:
     runner: ClassVar[str]
     #: Whether a trial's config may hold settings at the top level, beside hyperparameters.
     has_flat_names: ClassVar[bool] = True
+    #: Where else a keyword may belong that is no setting.
+    keyword_hint: ClassVar[str] = ""
 
     config: Mapping[str, Any] | None = setting(None, checks.check_dict, shown="``{}``")
     """Hyperparameters."""

@@ -34,6 +34,7 @@ class SettingsSource:
             raise SettingsError(
                 f"{name}={keywords[name]!r} is not a setting here. "
                 + (f"Did you mean {guess}? " if guess else "")
+                + group.keyword_hint
                 + f"A hyperparameter goes inside config={{{name!r}: ...}}."
             )
         values = {name: declared[name].checked(name, value) for name, value in keywords.items()}

@@ -1,6 +1,7 @@
 """What cannot work in a transformers trial is refused by name."""
 
 import pickle
+import tempfile
 
 import pytest
 import transformers as tf
@@ -9,6 +10,14 @@ from tests.frameworks.huggingface import recipes
 from tune_sgd import SettingsError
 
 pytestmark = pytest.mark.frameworks
+
+
+def trained(config):
+    args = tf.TrainingArguments(tempfile.gettempdir(), max_steps=1, save_strategy="no")
+    rows = [{"input_ids": [1, 2], "labels": 0}] * 2
+    trainer = tf.Trainer(recipes.build_model(config), args, train_dataset=rows)
+    trainer.train()
+    return trainer
 
 
 @pytest.mark.parametrize(
@@ -20,6 +29,7 @@ pytestmark = pytest.mark.frameworks
         ({"args": {"enable_jit_checkpoint": True}}, "enable_jit_checkpoint=True cannot"),
         ({"args": {"optim": "adalomo"}}, "optim='adalomo' cannot"),
         ({"settings": {"min_workers": 1}}, "min_workers=1.*split_batches"),
+        ({"creator": trained}, "train it twice"),
         ({"creator": recipes.build_model}, "returned a BertForSequenceClassification"),
     ],
 )

@@ -45,6 +45,25 @@ def test_class_weights_accumulation_and_clipping(trials):
     assert_as_plain(trials, 3, trainer=trainer, class_weights=[1.0, 5.0, 0.2], batch_size=7, lr=1)
 
 
+class Smoothed(recipes.Classifier):
+    weights = torch.tensor([1.0, 2.0, 5.0])
+
+    def loss(self, batch):
+        scores = self.net(batch[0])
+        loss = torch.nn.functional.cross_entropy(
+            scores, batch[1], self.weights, label_smoothing=0.1
+        )
+        return loss, scores
+
+    def loss_weight(self, batch):
+        return self.weights[batch[1]].sum()
+
+
+def test_class_weights_with_label_smoothing_are_exact_once_declared(trials):
+    trials.start(recipes.spec(Smoothed)).rows()
+    toys.assert_close(trials.weights(), recipes.plain(Smoothed)[0])
+
+
 def test_limits_count_global_batches(trials):
     assert_as_plain(trials, trainer={"limit_train_batches": 3, "limit_val_batches": 3})
 

@@ -50,6 +50,8 @@ def sampled(config):
         ({"trainer": {"val_check_interval": "00:00:01:00"}}, "clocks differ"),
         ({"trainer": {"epochs": 3}}, "epochs=3 cannot.*no such keyword"),
         ({"module": toys.mlp}, "returned a Sequential. Expected a LightningModule"),
+        ({"module": lambda config: Classifier}, "the class Classifier. Return an instance"),
+        ({"settings": {"max_epochs": 2}}, "max_epochs=2 is not a setting.*inside trainer_config"),
         ({"module": Iterating}, "takes dataloader_iter"),
         ({"module": Computing}, "test_mistakes.py.*compute.*shard_validation=False"),
         ({"module": Gathering, "batch_size": 9}, r"one shape.*\(5, 4\), \(4, 4\)"),
@@ -87,6 +89,20 @@ def test_habits_of_a_script_for_ddp_work(trials, tmp_path):
     (row,) = trials.start(recipes.spec(Drawing, trainer=trainer)).rows()
     assert (row["direct"], row["on_first"], row["lr-SGD"]) == (3, 4, pytest.approx(row["lr"]))
     assert [path.name for path in tmp_path.iterdir()] == ["epoch=0-step=5.ckpt"]
+
+
+class Printing(callbacks.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        if trainer.is_global_zero:
+            print(trainer.callback_metrics)
+
+
+@pytest.mark.parametrize("reader", [callbacks.TQDMProgressBar, Printing])
+def test_the_first_rank_alone_may_read_the_metrics(trials, reader):
+    recipe = {"trainer": lambda config: {"max_epochs": 1, "callbacks": [reader()]}}
+    (row,) = trials.start(recipes.spec(**recipe, settings={"timeout_s": 10})).rows()
+    _, (expected,) = recipes.plain(trainer={"max_epochs": 1})
+    assert row["train_acc_epoch"] == pytest.approx(expected["train_acc_epoch"])
 
 
 def test_a_private_name_that_is_gone_is_named(trials, monkeypatch):

@@ -13,6 +13,7 @@ from tests import toys
 from tests.frameworks.lightning import recipes
 from tests.frameworks.lightning.recipes import Classifier
 from tests.trials import assert_resumed_equals_unbroken
+from tune_sgd.runners.function.settings import NOTHING_NEW
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore")]
 
@@ -117,8 +118,23 @@ def test_a_mutated_patience_takes_effect(trials):
 def test_weight_averaging(trials, averaging):
     recipe = {"trainer": lambda config: {"max_epochs": 4, "callbacks": [averaging()]}}
     module, _ = recipes.plain(**recipe)
-    assert_resumed_equals_unbroken(trials, recipes.spec(**recipe))
+    rows = assert_resumed_equals_unbroken(trials, recipes.spec(**recipe))
     toys.assert_close(trials.weights(), module)
+    final_loss = module.loss(recipes.VALIDATION.tensors)[0].item()
+    assert rows[-1]["val_loss"] == pytest.approx(final_loss, abs=1e-5)
+
+
+def test_a_last_validation_with_no_step_before_it_is_a_result(trials):
+    def trainer(config):
+        stopper = L.pytorch.callbacks.EarlyStopping(
+            "val_loss", min_delta=9, patience=2, check_on_train_epoch_end=False
+        )
+        every = {"accumulate_grad_batches": 5, "val_check_interval": 1}
+        return {"max_epochs": 3, "callbacks": [stopper], **every}
+
+    rows = trials.start(recipes.spec(trainer=trainer)).rows()
+    assert [row["global_step"] for row in rows] == [0, 0, 0]
+    assert not any(NOTHING_NEW in row for row in rows)
 
 
 class Mutate(L.Callback):

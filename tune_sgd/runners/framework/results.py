@@ -49,7 +49,7 @@ class Results:
         state.diverged = not health.weights_are_finite(norms, models) or any(blown)
         state.metric_keys.update(dict.fromkeys(logged))
         ahead = moment.global_step - self._moment.global_step
-        is_repeat = done and not ahead and self._last_trial == self._trial.id
+        is_repeat = done and not (ahead or logged) and self._last_trial == self._trial.id
         self._stride, self._moment = Moment(moment.epoch - self._moment.epoch, ahead), moment
         self._latest, self._last_trial = self._latest | dict(logged), self._trial.id
         facts = self._facts(elapsed_s, done)

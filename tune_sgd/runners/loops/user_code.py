@@ -33,4 +33,5 @@ def user_line(frames: Frames | None = None) -> str:
 
 
 def mistake(message: str) -> SettingsError:
-    return SettingsError(f"At {user_line()}: {message}")
+    # In a framework's own backward pass, no line of the user's is running.
+    return SettingsError(f"At {user_line()}: {message}" if any(user_frames()) else message)
