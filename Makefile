@@ -9,7 +9,7 @@ MOSAIC_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tune_sgd/venv-mosaic
 MOSAIC_STAMP := $(MOSAIC_VENV)/.installed-$(firstword $(shell cat setup.py constraints-mosaic.txt | cksum))
 
 TORCH_TESTS := $(addprefix tests/,checkpoint contract data distributed function runners settings \
-	strategies training)
+	strategies training gpu)
 
 .PHONY: demo test test-slow test-frameworks test-mosaic bench release soak lint docs clean
 

@@ -18,14 +18,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import psutil  # noqa: E402
 import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
 
-try:
-    from hypothesis import settings
-except ImportError:  # The GPU tests need only torch and pytest.
-    pass
-else:
-    settings.register_profile("quick", derandomize=True, deadline=None, database=None)
-    settings.load_profile("quick")
+settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
 
 #: CPUs and GPUs are logical, so two cores can stand for many.
 BIG_RAY = {"num_cpus": 9, "num_gpus": 4, "_system_config": {"prestart_worker_first_driver": False}}

@@ -1,7 +1,6 @@
 """`BaseTrainer`: what `PyTorchTrainer` and `DistributedSGD` share."""
 
 import os
-import pickle
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import Any, Generic, Self
 from tune_sgd.pool.launchers.base import Launcher
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.session import RunnerT, Session
-from tune_sgd.serialization import Serialized
+from tune_sgd.serialization import Serialized, load_on_cpu
 from tune_sgd.settings.checks import function_of
 from tune_sgd.settings.groups import PoolSettings
 from tune_sgd.settings.sources import SettingsSource, resolve
@@ -66,4 +65,4 @@ class BaseTrainer(Generic[RunnerT]):
         """Has `call` run the user's `fn(*parameters)`, and returns the results that there are."""
         code = self._launcher_class().serialized.of(function_of(*parameters)("fn", fn), "fn")
         results = self._session.change(lambda runner: call(runner, code))
-        return [pickle.loads(result) for result in results if result is not None]
+        return [load_on_cpu(result) for result in results if result is not None]

@@ -1,4 +1,4 @@
-"""Seeding the global generators of Python, NumPy and torch together."""
+"""Seeding the global generators of Python, NumPy, torch and this rank's GPU together."""
 
 import functools
 import hashlib
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-RngState = tuple[Any, Any, torch.Tensor]
+RngState = tuple[Any, Any, torch.Tensor, torch.Tensor | None]
 #: Seeds are hashed in blocks, because between steps the CPU's caches are cold and a hash is slow.
 _STEPS_AT_ONCE = 64
 
@@ -31,23 +31,26 @@ def _step_seeds(seed: int, block: int, rank: int) -> list[int]:
     return [derive_seed("step", seed, step, rank) for step in steps]
 
 
-def seed_all(seed: int, device: torch.device | None = None) -> None:
+def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     # torch.manual_seed also visits every kind of accelerator, which costs more than a small step.
     torch.default_generator.manual_seed(seed)
-    if device is not None and device.type == "cuda":
+    if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
 
 
 def get_rng_state() -> RngState:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_gpu
 
 
 def set_rng_state(state: RngState) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
     torch.set_rng_state(state[2])
+    if state[3] is not None:
+        torch.cuda.set_rng_state(state[3])
 
 
 @contextmanager

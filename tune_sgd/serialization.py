@@ -32,6 +32,24 @@ class _Pickler(ModulesByName, cloudpickle.Pickler):
     pass
 
 
+class _CpuUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return _storage_on_cpu
+        return super().find_class(module, name)
+
+
+def _storage_on_cpu(content: bytes) -> Any:
+    import torch
+
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
+
+
+def load_on_cpu(payload: bytes) -> Any:
+    """Unpickles a replica's result with its tensors on the CPU. The driver may have no GPU."""
+    return _CpuUnpickler(io.BytesIO(payload)).load()
+
+
 @dataclass(frozen=True)
 class Serialized:
     """A pickled value. Each `load` gives a new copy, so no trial sees what another changed."""

@@ -4,6 +4,7 @@ import json
 import math
 
 import pyarrow.fs
+import torch
 
 from tune_sgd.trial.history_writer import HistoryWriter
 
@@ -35,6 +36,7 @@ class Sweep:
                     folder / f"checkpoint_{len(list(folder.glob('check*'))):06}"
                 )
                 checkpoints[iteration].mkdir()
+                torch.save({}, checkpoints[iteration] / "checkpoint.pt")
                 writer.mark(checkpoints[iteration])
                 writer.add_checkpoint(checkpoints[iteration].name, 0.1)
         state = {"trial_id": trial, "status": status, "relative_logdir": folder.name}

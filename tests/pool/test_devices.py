@@ -59,11 +59,11 @@ def pretend_cuda():
 
     from tune_sgd.distributed import rendezvous
 
-    def device_of(info):
-        os.environ["CHOSEN"] = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[info.gpu_index]
+    def select_device(gpu_index):
+        os.environ["CHOSEN"] = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[gpu_index]
         return torch.device("cpu")
 
-    rendezvous.device_of = device_of
+    rendezvous.select_device = select_device
 
 
 @pytest.mark.slow

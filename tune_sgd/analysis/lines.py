@@ -38,6 +38,7 @@ def lines_of(folder: Folder, trial: TrialFolder) -> Iterator[Line]:
 
 def _history(folder: Folder, trial: TrialFolder, names: list[str]) -> Iterator[Line]:
     started, orphans = False, 0
+    seen: set[str] = set()
     for name in names:
         for line in _parse(folder, trial, name):
             if isinstance(line, str):
@@ -46,6 +47,11 @@ def _history(folder: Folder, trial: TrialFolder, names: list[str]) -> Iterator[L
                 continue
             event = line.get(history.EVENT)
             started = started or event == "start"
+            if len(names) > 1:
+                # A write that failed is made again in a new file, though it may have got through.
+                if (text := repr(line)) in seen:
+                    continue
+                seen.add(text)
             if started:
                 yield line
             elif event is None:

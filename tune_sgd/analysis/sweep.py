@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import posixpath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from tune_sgd import history
 from tune_sgd.analysis.folder import Folder
 from tune_sgd.analysis.records import Attempt, Checkpoint, config_frame, origin_of, read_records
 from tune_sgd.errors import SettingsError, TuneSGDError
+from tune_sgd.files import is_whole_checkpoint
 from tune_sgd.metrics import mode_by_name
 
 _BOOKKEEPING = ("pid", "timestamp", "iterations_since_restore", "time_since_restore", "seed")
@@ -133,7 +135,9 @@ class Sweep:
         # A restored sweep may write to a folder again, and be killed before it says so.
         try:
             text = self.folder.read(checkpoint.trial_folder, checkpoint.name, history.ORIGIN_FILE)
-            return origin_of(json.loads(text)) == checkpoint.origin
+            path = posixpath.join(self.folder.root, checkpoint.trial_folder, checkpoint.name)
+            is_whole = is_whole_checkpoint(self.folder.filesystem, path)
+            return is_whole and origin_of(json.loads(text)) == checkpoint.origin
         except (OSError, ValueError):
             return False
 

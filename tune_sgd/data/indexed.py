@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
+from tune_sgd.data.batches import to_device
 from tune_sgd.data.order import epoch_order
+from tune_sgd.data.pickling import PicklesByValue
 from tune_sgd.data.source import Source
 from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch
 from tune_sgd.seeding import derive_seed, seed_all
@@ -21,7 +23,7 @@ class _Request(NamedTuple):
     local: LocalBatch
 
 
-class _Fetcher(Dataset[LocalBatch]):
+class _Fetcher(PicklesByValue, Dataset[LocalBatch]):
     """Loads a whole local batch for each request, seeded, in whichever process it runs."""
 
     def __init__(self, source: Source) -> None:
@@ -47,7 +49,7 @@ class _Fetcher(Dataset[LocalBatch]):
         if self.tensors is not None:
             rows: Any = torch.from_numpy(request.keys) if self._in_loader else request.keys
             return [
-                tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
+                tensor.index_select(0, rows if tensor.is_cpu else to_device(rows, tensor.device))
                 for tensor in self.tensors
             ]
         seed_all(derive_seed("load", *request.seed_parts))

@@ -1,7 +1,6 @@
 """One description for a Dataset, an IterableDataset or a DataLoader of the user's."""
 
 import ctypes
-import functools
 import signal
 import sys
 from collections.abc import Callable, Mapping
@@ -18,6 +17,7 @@ from torch.utils.data import (
     get_worker_info,
 )
 
+from tune_sgd.data.pickling import Pickled, PicklesByValue
 from tune_sgd.data.splitting import even_parts
 from tune_sgd.errors import SettingsError
 from tune_sgd.settings.groups import DEFAULT_BATCH_SIZE, DataSettings
@@ -66,8 +66,8 @@ class Source:
     def loader(self, dataset: Any, **keywords: Any) -> DataLoader[Any]:
         """A loader that runs `dataset` in the user's subprocesses, and leaves its items alone."""
         options = {**self.process_options, **keywords}
-        options["worker_init_fn"] = functools.partial(_start_worker, options.get("worker_init_fn"))
-        return DataLoader(dataset, batch_size=None, collate_fn=_same, **options)
+        options["worker_init_fn"] = _WorkerStart(options.get("worker_init_fn"))
+        return DataLoader(dataset, batch_size=None, collate_fn=_to_send, **options)
 
 
 def describe(
@@ -187,17 +187,21 @@ def _check(source: Source, settings: DataSettings, loader_config: Mapping[str, A
         )
 
 
-def _same(item: Any) -> Any:
-    return item
+def _to_send(item: Any) -> Any:
+    return item if get_worker_info() is None else Pickled(item)
 
 
-def _start_worker(users_function: Callable[[int], None] | None, worker_id: int) -> None:
-    if sys.platform == "linux" and dist.is_initialized() and dist.get_world_size() > 1:
-        # A fork holds copies of the replica's sockets. If it outlived a killed replica, the
-        # other ranks would not see them close.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    worker: Any = get_worker_info()
-    # The user's code expects its own dataset here, not the one that wraps it.
-    object.__setattr__(worker, "dataset", worker.dataset.users_dataset)
-    if users_function is not None:
-        users_function(worker_id)
+@dataclass
+class _WorkerStart(PicklesByValue):
+    users_function: Callable[[int], None] | None
+
+    def __call__(self, worker_id: int) -> None:
+        if sys.platform == "linux" and dist.is_initialized() and dist.get_world_size() > 1:
+            # A fork holds copies of the replica's sockets. If it outlived a killed replica, the
+            # other ranks would not see them close.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        worker: Any = get_worker_info()
+        # The user's code expects its own dataset here, not the one that wraps it.
+        object.__setattr__(worker, "dataset", worker.dataset.users_dataset)
+        if self.users_function is not None:
+            self.users_function(worker_id)

@@ -9,13 +9,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from tune_sgd.data.batches import count_samples, fingerprint, slice_batch
 from tune_sgd.data.order import epoch_order
+from tune_sgd.data.pickling import PicklesByValue
 from tune_sgd.data.source import Source
 from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch
 from tune_sgd.errors import warn
 from tune_sgd.seeding import derive_seed, get_rng_state, seed_all, set_rng_state
 
 
-class _WorkerStream(IterableDataset[Any]):
+class _WorkerStream(PicklesByValue, IterableDataset[Any]):
     """What one loader subprocess reads. Yields its id, its count of items read, and a batch."""
 
     def __init__(

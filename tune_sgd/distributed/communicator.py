@@ -32,6 +32,8 @@ class Communicator:
         self.size = size
         self.device = device
         self.backend = backend
+        #: The gloo group for Python values, if that is not the default group.
+        self.control: dist.ProcessGroup | None = None
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""
@@ -42,13 +44,13 @@ class Communicator:
         if all(payloads):
             return [pickle.loads(payload) for payload in payloads]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self.control)
         return values
 
     def gather_on_first(self, value: Any) -> list[Any] | None:
         """Every rank's `value` on rank 0, and None on the others."""
         values: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(value, values, dst=0)
+        dist.gather_object(value, values, dst=0, group=self.control)
         return values
 
     def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -72,6 +74,13 @@ class Communicator:
         # The group's own method, as DDP calls it: the checks of dist.all_reduce show in a step.
         world: Any = dist.group.WORLD
         return world.allreduce([_as_real(flat)])  # type: ignore[no-any-return]
+
+    def total(self, own: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks. It stays on the device, so the host need not wait for it."""
+        flat = own.to(self.device, copy=True, non_blocking=True).view(-1)
+        if work := self.weighted_sum(flat, 1):
+            work.wait()
+        return flat.view(own.shape)
 
     def sum_parts(self, parts: Tensors, share: float, spare: Packed) -> Tensors:
         """The weighted sum of each part. It overwrites either that part or its place in `spare`."""
@@ -106,11 +115,14 @@ class Communicator:
 
     def close(self) -> None:
         """Frees what the group holds beside the torch.distributed group."""
+        if self.control is not None:
+            dist.destroy_process_group(self.control)
+            self.control = None
 
     def _gather_small(self, payload: bytes) -> list[bytes]:
         frame = len(payload).to_bytes(2, "little") + payload.ljust(self.small_bytes, b"\0")
         frames = torch.empty(self.size * len(frame), dtype=torch.uint8, device="cpu")
-        _all_gather(frames, torch.frombuffer(bytearray(frame), dtype=torch.uint8))
+        _all_gather(frames, torch.frombuffer(bytearray(frame), dtype=torch.uint8), self.control)
         rows = [row.tobytes() for row in frames.view(self.size, -1).numpy()]
         return [row[2 : 2 + int.from_bytes(row[:2], "little")] for row in rows]
 

@@ -43,31 +43,39 @@ class Rendezvous:
         start = functools.partial(dist.TCPStore, address, port, **options)
         try:
             self._store = start()
-        except NotImplementedError:
-            # In torch 2.7, only the older server takes a bound socket.
+        except RuntimeError:
+            # In torch 2.7, only the older server takes a bound socket. Windows has no other.
             self._store = start(use_libuv=False)
         return port
 
     def join(self, info: RankInfo) -> tuple[Communicator, str | None]:
         """Returns the communicator and, if it had to fall back to gloo, the reason."""
-        device = device_of(info)
+        device, timeout = select_device(info.gpu_index), timedelta(seconds=info.timeout_s)
         if info.size == 1 and not info.port:
             self._store = dist.HashStore()
         elif info.rank:
-            timeout = timedelta(seconds=info.start_timeout_s)
-            self._store = dist.TCPStore(info.store_address, info.port, timeout=timeout)
+            wait = timedelta(seconds=info.start_timeout_s)
+            # A client makes no use of libuv, but would raise where torch was built without it.
+            self._store = dist.TCPStore(
+                info.store_address, info.port, timeout=wait, use_libuv=False
+            )
         assert self._store is not None, "rank 0 listens before it joins"
         self._choose_interface(info.address)
         dist.init_process_group(
-            # Gloo stays beside NCCL for metrics and other small values on the CPU.
+            # Gloo stays beside NCCL for the user's own collectives on the CPU.
             "cpu:gloo,cuda:nccl" if info.backend == "nccl" else "gloo",
             store=dist.PrefixStore("tune_sgd", self._store),
             rank=info.rank,
             world_size=info.size,
-            timeout=timedelta(seconds=info.timeout_s),
+            timeout=timeout,
         )
         if info.backend != "shm" or info.size == 1:
-            return Communicator(info.rank, info.size, device, info.backend), None
+            comm = Communicator(info.rank, info.size, device, info.backend)
+            if info.backend == "nccl" and info.size > 1:
+                # Destroying NCCL waits for all ranks. A rank that has failed can close this group
+                # alone, which frees the others to join it there.
+                comm.control = dist.new_group(backend="gloo", timeout=timeout)
+            return comm, None
         gloo = Communicator(info.rank, info.size, device, "gloo")
         try:
             return SharedMemoryCommunicator(gloo, info.timeout_s), None
@@ -92,16 +100,17 @@ class Rendezvous:
             os.environ[_INTERFACE] = self._own_interface = chosen
 
 
-def device_of(info: RankInfo) -> torch.device:
-    if info.gpu_index is None:
+def select_device(gpu_index: int | None) -> torch.device:
+    """Makes that GPU the one that "cuda" means in this thread. None is the CPU."""
+    if gpu_index is None:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise SettingsError(
             f"use_gpu=True, but torch {torch.__version__} finds no GPU here. Install a CUDA build "
             "of torch on a machine that has one, or set use_gpu=False."
         )
-    torch.cuda.set_device(info.gpu_index)
-    return torch.device("cuda", info.gpu_index)
+    torch.cuda.set_device(gpu_index)
+    return torch.device("cuda", gpu_index)
 
 
 def _interface_of(address: str) -> str | None:

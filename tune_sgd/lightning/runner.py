@@ -102,7 +102,7 @@ class LightningFit(Fit[LightningSettings]):
         self._trainer.save_checkpoint(folder / checkpoint.FILE, weights_only=False)
 
     def on_setup_hooks_done(self) -> None:
-        seed_all(self.seed, self.comm.device)
+        seed_all(self.seed)
 
     def on_optimizers_built(self) -> None:
         trainer, package = self._trainer, self._package

@@ -1,14 +1,18 @@
 """Calling the user's function so that the Trainer it builds fits this replica."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.mosaic.logger import RayLogger
 from tune_sgd.mosaic.quiet_import import composer
+from tune_sgd.runners.framework.wrapping import replaced
 
 
 def construct(
@@ -40,17 +44,13 @@ def construct(
         if options.get("seed") is None:
             # Composer adds the rank, and takes 32 bits.
             options["seed"] = seed % (2**32 - comm.size)
-        if comm.device.type == "cuda":
-            # It would take the GPU numbered by the local rank, and insist on plain NCCL.
-            options["device"] = composer.devices.DeviceGPU(comm.device.index)
-            options["device"].dist_backend = dist.get_backend()
+        is_own = isinstance(options.get("device"), composer.devices.DeviceGPU)
+        if comm.device.type == "cuda" and not is_own:
+            options["device"] = composer.devices.DeviceGPU()
         original(trainer, **options)
 
-    composer.Trainer.__init__ = adapted
-    try:
+    with replaced(composer.Trainer, "__init__", adapted), _on_own_gpu(comm.device):
         trainer = init(config)
-    finally:
-        composer.Trainer.__init__ = original
     if not isinstance(trainer, composer.Trainer) or relay not in trainer.logger.destinations:
         raise SettingsError(
             f"trainer_init_per_worker returned a {type(trainer).__name__}. Expected a "
@@ -59,3 +59,17 @@ def construct(
     # Trainer puts its own checkpoint saver last.
     trainer.state.callbacks.sort(key=lambda callback: callback in callbacks)
     return trainer, relay
+
+
+@contextmanager
+def _on_own_gpu(device: torch.device) -> Iterator[None]:
+    """A DeviceGPU would take the GPU numbered by the local rank, and insist on plain NCCL."""
+    kind = composer.devices.DeviceGPU
+    original = kind.__init__
+
+    def adapted(gpu: Any, device_id: int | None = None, **options: Any) -> None:
+        original(gpu, device.index, **options)
+        gpu.dist_backend = dist.get_backend()
+
+    with replaced(kind, "__init__", adapted if device.type == "cuda" else original):
+        yield

@@ -48,7 +48,7 @@ class _Fit:
         self._restore = RestoreCallback(config, saved)
         callbacks = [self._restore, PauseCallback(self._interval, self._thread.pause)]
         # Trainer(seed=...) comes too late for the model.
-        seed_all(self.seed, comm.device)
+        seed_all(self.seed)
         init = spec.load_code()["trainer_init_per_worker"]
         keep = spec.settings.keep_loggers
         self.trainer, self.logger = construct(init, config, comm, self.seed, keep, callbacks)

@@ -13,6 +13,12 @@ from tune_sgd import errors
 Kind = Literal["code", "settings", "checkpoint", "peer", "timeout", "lost"]
 
 _TRANSPORT = re.compile(r"PeerError|gloo/|NCCL|DistNetworkError|DistStoreError|DistBackendError")
+#: NCCL also fails by itself, as on a full /dev/shm or a wrong driver. Only these follow a peer.
+_NCCL_ECHO = re.compile(
+    r"ncclRemoteError|remote process|by (remote )?peer|was aborted|operation timeout|timed out"
+    r"|key-value store",
+    re.IGNORECASE,
+)
 _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 
 
@@ -56,6 +62,8 @@ def _kind(error: BaseException) -> Kind:
             break
         text = traceback.format_exception_only(link)[0]
         if isinstance(link, errors.PeerError | RuntimeError) and _TRANSPORT.search(text):
+            if "NCCL" in text and not _NCCL_ECHO.search(text):
+                return "code"
             return "timeout" if _TIMEOUT.search(text) else "peer"
         link = link.__cause__ or link.__context__
     return "code"

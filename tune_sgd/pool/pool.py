@@ -43,7 +43,7 @@ class Pool:
         self._waiting: list[ReplicaHandle] = []
         self._slots = 0
         self._lost = False
-        self._said_fallback = False
+        self._said_fallback = self._is_on_nccl = False
         self.grow_to(max(1, self.settings.num_workers))
 
     def grow_to(self, count: int) -> None:
@@ -85,7 +85,8 @@ class Pool:
         shared, timeout_s = self._launcher.share(record(call)), self.settings.timeout_s
         replies = [handle.send(shared) for handle in self._ranks]
         limit = f"timeout_s={timeout_s:g}"
-        return watch.collect(self._launcher, self._ranks, replies, self._break, timeout_s, limit)
+        watched = self._launcher, self._ranks, replies, self._break, timeout_s, limit
+        return watch.collect(*watched, has_watchdog=self._is_on_nccl)
 
     def progress(self) -> tuple[int, int | None] | None:
         """Rank 0's batches done and due. Another thread may ask during a call."""
@@ -229,6 +230,7 @@ class Pool:
         locations = collect([handle.placed for handle in ranks])
         starts = list(map(start, ranks, locations))
         infos = assign_ranks(settings, locations, [handle.gpus or [] for handle in ranks])
+        self._is_on_nccl = infos[0].backend == "nccl"
         collect(starts)
         address, timeout_s = infos[0].address, settings.start_timeout_s
         (port,) = collect([_send(ranks[0], lambda replica: replica.listen(address, timeout_s))])

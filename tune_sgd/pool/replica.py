@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from tune_sgd.distributed.rank_info import LOOPBACK, RankInfo
 from tune_sgd.files import SeenFile
 from tune_sgd.pool.allocator import keep_freed_memory
+from tune_sgd.pool.devices import show_gpus
 from tune_sgd.pool.failure import Failure
 from tune_sgd.pool.ranks import ReplicaLocation
 from tune_sgd.serialization import Serialized
@@ -58,12 +59,15 @@ class Replica:
 
     def start(self, runner: str, hook: Serialized | None, gpus: Sequence[str], cpus: int) -> None:
         # Ray leaves all GPUs visible to an actor that has none.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        show_gpus(gpus)
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(cpus)
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(cpus)
         keep_freed_memory()
         if hook is not None:
+            if gpus and (cuda := importlib.import_module("torch.cuda")).is_available():
+                # Or "cuda" in the hook would be the same GPU for all of a machine's ranks.
+                cuda.set_device(gpus.index(self.locate().gpu))
             hook.load()()
         # Imports allocate much and free little, so collecting during them is wasted, and so is
         # looking at their objects in each later collection.
@@ -90,8 +94,11 @@ class Replica:
         """Closes this rank's connections, which frees the ranks that are waiting for it."""
         if self._comm is not None:
             self.runner.detach()
+            has_control_group = self._comm.control is not None
             self._comm.close()
             self._comm = None
+            if has_control_group:
+                gc.collect()  # Its sockets must be closed before NCCL waits for the other ranks.
         if hasattr(self, "_rendezvous"):
             self._rendezvous.leave()
             # Gloo has no abort: its sockets close only when the last reference to it is gone.
@@ -107,6 +114,9 @@ class Replica:
             self.runner.tear_down()
             # A run is full of cycles, and holds GPU memory and loader subprocesses.
             gc.collect()
+            if (cuda := sys.modules["torch"].cuda).is_initialized():
+                # Or a replica on part of a GPU would keep the memory of its largest trial.
+                cuda.empty_cache()
 
     def close(self) -> None:
         self.end_run()

@@ -60,14 +60,14 @@ class Session(Generic[RunnerT]):
         most = self.pool.settings.max_retries if retries is None else retries
         return self._attempt(lambda: self._changing(lambda: self._call(call), most), most, fatal)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], durable: bool = True) -> None:
         def write(partial: Path) -> None:
             target = SeenFile.at(partial) if self.pool.is_beside_caller(every_rank=False) else None
             if (saved := self._call(lambda runner: runner.save(target))[0]) is not None:
                 partial.write_bytes(saved)
 
         try:
-            with replacing(path) as partial:
+            with replacing(path, durable) as partial:
                 self._attempt(lambda: write(partial))
         except (OSError, CheckpointError) as error:
             cause = getattr(error, "strerror", None) or str(error).rstrip(".")
@@ -82,7 +82,7 @@ class Session(Generic[RunnerT]):
             is_near = self.pool.is_beside_caller(every_rank=False)
             beside = SeenFile.at(checkpoint) if is_near else None
             for name, content in self._call(lambda runner: runner.export(beside))[0].items():
-                with replacing(checkpoint.parent / name) as partial:
+                with replacing(checkpoint.parent / name, durable=False) as partial:
                     partial.write_bytes(content)
 
         self._attempt(write)

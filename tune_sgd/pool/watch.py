@@ -26,21 +26,26 @@ def collect(
     patience_s: float,
     limit: str,
     deadline: float = math.inf,
+    has_watchdog: bool = False,
 ) -> list[Any]:
     """Each rank's result. `on_trouble` is called at the first fault, to free waiting ranks.
 
     The last rank may finish `patience_s` after the first, and no later than the monotonic
-    `deadline`. `limit` is the setting to name if time runs out.
+    `deadline`. `limit` is the setting to name if time runs out. NCCL `has_watchdog`, which ends a
+    rank that has waited `patience_s` for another.
     """
     pending = {reply: rank for rank, reply in enumerate(replies)}
     values: dict[int, Any] = {}
     failures: dict[int, Failure] = {}
+    watchdog_due = time.monotonic() + patience_s if has_watchdog else math.inf
     while pending and (ready := launcher.wait([*pending], 1, deadline - time.monotonic())):
         rank, value = pending.pop(ready[0]), launcher.result(ready[0])
         if isinstance(value, Failure):
             on_trouble()
             if value.kind == "lost":
-                raise lost(rank, ranks[rank], f"died. {value.summary}")
+                is_late = time.monotonic() >= watchdog_due
+                suspects = _suspects(launcher, ranks, pending, limit) if is_late else ""
+                raise lost(rank, ranks[rank], f"died. {value.summary}{suspects}")
             failures[rank] = value
             wait_s = {"peer": GRACE_S, "timeout": _PROBE_S}.get(value.kind, _SETTLE_S)
         else:
@@ -67,20 +72,41 @@ def _blame(
         )
         stack = first.traceback
         return ReplicaStuckError(f"{message}\n\n{stack}", by_time[0], first.host, stack)
-    probes = [ranks[rank].probe(record(lambda replica: replica.stack())) for rank in pending]
-    answered = launcher.wait(probes, len(probes), _PROBE_S)
-    stacks: dict[int, Any] = {}
-    for rank, probe in zip(pending, probes, strict=True):
-        stacks[rank] = launcher.result(probe) if probe in answered else None
-        if not isinstance(stacks[rank], str):
-            return lost(rank, ranks[rank], f"is stuck or cut off, and does not answer ({limit}).")
-    details = "\n".join(f"Rank {rank} is at:\n{stack}" for rank, stack in stacks.items())
-    rank = pending[0]
+    stacks = _stacks(launcher, ranks, pending)
+    for rank in (rank for rank in pending if not stacks[rank]):
+        return lost(rank, ranks[rank], f"is stuck or cut off, and does not answer ({limit}).")
+    rank, details = pending[0], _shown(stacks)
     message = (
         f"Rank {rank} on {ranks[rank].host_name} is stuck: it did not catch up within {limit}. "
         f"Raise that setting if the rank is only slow.\n\n{details}"
     )
     return ReplicaStuckError(message, rank, ranks[rank].host_name, stacks[rank])
+
+
+def _suspects(launcher: Launcher, ranks: Ranks, pending: dict[Reply, int], limit: str) -> str:
+    """The ranks that are still busy, one of which the dead rank may have been waiting for."""
+    ended = launcher.wait([*pending], len(pending), _PROBE_S)
+    if not (busy := sorted(rank for reply, rank in pending.items() if reply not in ended)):
+        return ""
+    return (
+        f" NCCL ends a rank that waits longer than {limit}, so the cause may be that one of the "
+        f"ranks {busy} is stuck.\n\n{_shown(_stacks(launcher, ranks, busy))}"
+    )
+
+
+def _stacks(launcher: Launcher, ranks: Ranks, wanted: list[int]) -> dict[int, str]:
+    """Empty for a rank that does not answer."""
+    probes = [ranks[rank].probe(record(lambda replica: replica.stack())) for rank in wanted]
+    answered = launcher.wait(probes, len(probes), _PROBE_S)
+    answers = (launcher.result(probe) if probe in answered else None for probe in probes)
+    return {r: a if isinstance(a, str) else "" for r, a in zip(wanted, answers, strict=True)}
+
+
+def _shown(stacks: dict[int, str]) -> str:
+    return "\n".join(
+        f"Rank {rank} is at:\n{stack}" if stack else f"Rank {rank} does not answer."
+        for rank, stack in stacks.items()
+    )
 
 
 def lost(rank: int, handle: ReplicaHandle, what: str) -> ReplicaLostError:

@@ -39,6 +39,8 @@ class Strategy:
         self.precision = Precision(settings.precision, comm.device)
         #: How much this rank's gradient counts in the current step.
         self.share = 1.0
+        #: What a managed step's loss is multiplied by before its backward pass.
+        self.loss_factor = 1.0
         #: True from `begin_step` to `end_step`.
         self.in_step = False
         #: True inside `managed_step`, where the hooks for the user's own steps stand aside.
@@ -125,7 +127,7 @@ class Strategy:
 
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         """Adds the gradient of `loss`. Only the `last` of a step may start an exchange."""
-        precision = self.precision
+        precision, loss = self.precision, loss if self.loss_factor == 1 else loss * self.loss_factor
         with self.timeline.span("backward"), precision.autocast(False):
             (precision.scaler.scale(loss) if precision.scales_loss else loss).backward()
 

@@ -1,6 +1,5 @@
 """Clipping gradients by their total norm, whole or in shards."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -27,5 +26,5 @@ def clip_inside_step(optimizer: Optimizer, max_norm: float) -> None:
 
 def clip_shards(shards: Sequence[torch.Tensor], max_norm: float, comm: Communicator) -> None:
     """Collective. Clips this rank's shards by the norm of all ranks' shards together."""
-    own = float(nn.utils.get_total_norm([s.grad for s in shards if s.grad is not None]))
-    nn.utils.clip_grads_with_norm_(shards, max_norm, torch.tensor(math.hypot(*comm.gather(own))))
+    own = nn.utils.get_total_norm([s.grad for s in shards if s.grad is not None])
+    nn.utils.clip_grads_with_norm_(shards, max_norm, comm.total(own.double() ** 2).sqrt().float())

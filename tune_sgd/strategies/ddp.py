@@ -74,6 +74,14 @@ class _Reducer:
         self._under_way = []
         self.armed = False
 
+    def forward_context(self) -> contextlib.AbstractContextManager[None]:
+        """In this, torch.compile splits its graph at DDP's buckets, as in DDP's own forward.
+
+        One whole graph would give all gradients at its end, and leave no exchange to overlap.
+        """
+        inside = getattr(self._ddp, "_inside_ddp_forward", contextlib.nullcontext)
+        return inside()
+
     def arm(self, result: Any = None) -> Any:
         if not any(parameter.requires_grad for parameter in self._parameters):
             self.armed = False
@@ -128,8 +136,10 @@ class DDPStrategy(Strategy):
         super().__init__(*args)
         self._reducers = [_Reducer(nn.ModuleList(self.models), self)]
         self._arms_early = False
+        self._step_contexts = contextlib.ExitStack()
 
     def detach(self) -> None:
+        self._step_contexts.close()
         for reducer in self._reducers:
             reducer.drop()
 
@@ -151,6 +161,12 @@ class DDPStrategy(Strategy):
             reducer.refresh()
             if self._arms_early:
                 reducer.arm()
+        if self.comm.backend != "shm":  # Its exchange overlaps nothing.
+            self._step_contexts.enter_context(self._reducers[0].forward_context())
+
+    def end_step(self) -> None:
+        super().end_step()
+        self._step_contexts.close()
 
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         if last:

@@ -2,11 +2,12 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import optim
+from torch import nn, optim
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.strategies.base import Strategy, unused_parameters_error
@@ -38,7 +39,7 @@ class ParameterServerStrategy(Strategy):
             if type(optimizer) not in _ELEMENTWISE:
                 names = ", ".join(kind.__name__ for kind in _ELEMENTWISE)
                 raise _refusal(f"the optimizer {type(optimizer).__name__}", f"one of {names}")
-        # Under fp16, an extra gradient for each optimizer. It is set to infinity on all ranks if a
+        # Under fp16, an extra gradient for each optimizer. It is not finite on any rank if a
         # shard overflowed on any, so that all scalers skip the step together.
         self._sentinels = [torch.zeros(1, device=self.comm.device) for _ in self.optimizers]
         self._lay_out()
@@ -56,8 +57,14 @@ class ParameterServerStrategy(Strategy):
                 optimizer.state = state
 
     def load_optimizer_states(self, states: Sequence[dict[str, Any]]) -> None:
-        super().load_optimizer_states(states)
-        self._lay_out()
+        # The whole state stays on the CPU. Loading it would put all of it on every GPU.
+        super().load_optimizer_states([saved | {"state": {}} for saved in states])
+        for optimizer, saved in zip(self.optimizers, states, strict=True):
+            numbers = (number for group in saved["param_groups"] for number in group["params"])
+            for number, parameter in zip(numbers, parameters_of(optimizer), strict=True):
+                if number in saved["state"]:
+                    optimizer.state[parameter] = saved["state"][number]
+        self._shard_states()
 
     def _update(self) -> None:
         self._refuse_step_hooks()
@@ -119,6 +126,30 @@ class ParameterServerStrategy(Strategy):
             if state := whole[optimizer].get(parameter):
                 optimizer.state[piece] = {k: _cut(k, v, parameter, part) for k, v in state.items()}
 
+    def _shard_states(self) -> None:
+        """Cuts whole states on the CPU, and has each optimizer move its slices to their device."""
+        self._lay_out()
+        with self._holding(self._slices_of_groups()):
+            super().load_optimizer_states(super().optimizer_states())
+
+    def _slices_of_groups(self) -> list[list[torch.Tensor]]:
+        return [
+            [s for p in group["params"] for s in self._own.get(self._numbers.get(p, -1), ())]
+            for group in self._groups()
+        ]
+
+    @contextmanager
+    def _holding(self, slices_by_group: list[list[torch.Tensor]]) -> Iterator[None]:
+        """In this block the optimizers' groups hold the slices, in place of the parameters."""
+        whole = [group["params"] for group in self._groups()]
+        for group, slices in zip(self._groups(), slices_by_group, strict=True):
+            group["params"] = slices
+        try:
+            yield
+        finally:
+            for group, parameters in zip(self._groups(), whole, strict=True):
+                group["params"] = parameters
+
     def _point_at_parameters(self) -> None:
         flats = [flattened(parameter.detach(), parameter) for parameter in self._parameters]
         if any(p.data_ptr() != f.data_ptr() for p, f in zip(self._parameters, flats, strict=True)):
@@ -140,14 +171,10 @@ class ParameterServerStrategy(Strategy):
         everything = (p for optimizer in self.optimizers for p in parameters_of(optimizer))
         if any(p.requires_grad and p not in self._numbers for p in everything):
             self._install_whole_states(self.comm.gather(self._part_states()))
-            super().load_optimizer_states(super().optimizer_states())  # Moves them to the device.
-            self._lay_out()
+            self._shard_states()
         else:
             self._point_at_parameters()
-        self._slices_by_group = [
-            [s for p in group["params"] for s in self._own.get(self._numbers.get(p, -1), ())]
-            for group in self._groups()
-        ]
+        self._slices_by_group = self._slices_of_groups()
         self._surveyed = self._survey()
         self._used: list[bool] | None = None
 
@@ -183,28 +210,19 @@ class ParameterServerStrategy(Strategy):
             exchange.average(flats, self.share, self.comm)
 
     def _step_slices(self) -> None:
-        groups = self._groups()
-        whole = [group["params"] for group in groups]
-        for group, slices in zip(groups, self._slices_by_group, strict=True):
-            group["params"] = slices
-        try:
+        with self._holding(self._slices_by_group):
             if self.precision.scales_loss:
                 self._unscale(self._served)
             if self.settings.max_grad_norm is not None:
                 clip_shards([*self._slices.values()], self.settings.max_grad_norm, self.comm)
             self.precision.step(self._served)
-        finally:
-            for group, parameters in zip(groups, whole, strict=True):
-                group["params"] = parameters
 
     def _unscale(self, served: list[optim.Optimizer]) -> None:
-        finite = [
-            all(p.grad is None or p.grad.isfinite().all() for p in parameters_of(optimizer))
-            for optimizer in served
-        ]
-        agreed = map(all, zip(*self.comm.gather(finite), strict=True))
-        for optimizer, sentinel, is_finite in zip(served, self._sentinels, agreed, strict=False):
-            sentinel.grad = torch.full_like(sentinel, 0.0 if is_finite else math.inf)
+        for optimizer, sentinel in zip(served, self._sentinels, strict=False):
+            gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
+            # 0 times the largest value is NaN if any is not finite. No rank has to read it.
+            flag = 0 * nn.utils.get_total_norm(gradients, math.inf)
+            sentinel.grad = self.comm.total(flag.to(sentinel.dtype).view(1))
             optimizer.param_groups[0]["params"].append(sentinel)
             self.precision.scaler.unscale_(optimizer)
             optimizer.param_groups[0]["params"].pop()

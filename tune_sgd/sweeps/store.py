@@ -14,7 +14,7 @@ from typing import Any
 from tune_sgd import history, ledger
 from tune_sgd.analysis.folder import SNAPSHOT_PREFIX
 from tune_sgd.errors import SettingsError, TuneSGDError
-from tune_sgd.files import replacing
+from tune_sgd.files import replacing, retrying, sync
 from tune_sgd.ledger import Ledger, TrialRecord
 from tune_sgd.pool.launchers.ray_objects import RaySerialized
 
@@ -31,8 +31,11 @@ class Store:
             )
         content = self._file.read_bytes() if self._file.exists() else b""
         self.ledger = Ledger(content)
-        self._needs_line_end = content[: self.ledger.length][-1:] not in (b"", b"\n")
-        self._is_cut = self.ledger.length < len(content)
+        #: What the file should hold, and whether it is known to hold just that.
+        self._content = bytearray(content[: self.ledger.length])
+        if self._content and not self._content.endswith(b"\n"):
+            self._content += b"\n"
+        self._is_exact = self._content == content
         if self.ledger.damaged:
             raise TuneSGDError(
                 f"Line {self.ledger.damaged[0]} of {self._file} is damaged, so the sweep cannot go "
@@ -40,12 +43,10 @@ class Store:
             )
 
     def add(self, event: str, **fields: Any) -> None:
-        if self._is_cut:
-            os.truncate(self._file, self.ledger.length)
         record = {"event": event, **fields}
-        with self._file.open("a", encoding="utf-8") as file:
-            file.write("\n" * self._needs_line_end + json.dumps(record) + "\n")
-        self._is_cut = self._needs_line_end = False
+        line = f"{json.dumps(record)}\n".encode()
+        retrying(lambda: self._write(line))
+        self._content += line
         self.ledger.apply(record)
 
     def clear(self) -> None:
@@ -56,7 +57,7 @@ class Store:
             if name.startswith((SNAPSHOT_PREFIX, "searcher-")):
                 (self.path / name).unlink()
         self._file.unlink(missing_ok=True)
-        self.ledger, self._is_cut, self._needs_line_end = Ledger(), False, False
+        self.ledger, self._content, self._is_exact = Ledger(), bytearray(), True
 
     def rewind(self, trial: TrialRecord) -> None:
         """Drops a trial's rows after its last checkpoint, since it will report them again."""
@@ -64,13 +65,33 @@ class Store:
         for later in folder.glob("checkpoint_*"):
             if later.name > (trial.checkpoint or ""):
                 shutil.rmtree(later)
-        if not (path := folder / f"{history.PREFIX}{history.SUFFIX}").exists():
-            return
-        lines = path.read_bytes().splitlines(keepends=True)
-        ends = [n for n, line in enumerate(lines, 1) if _checkpoint_in(line) == trial.checkpoint]
+        paths, ends = sorted(folder.glob(f"{history.PREFIX}*{history.SUFFIX}")), {}
+        for path in paths if trial.checkpoint else ():
+            lines = path.read_bytes().splitlines(keepends=True)
+            for number, line in enumerate(lines, 1):
+                if _checkpoint_in(line) == trial.checkpoint:
+                    ends[path] = lines[:number]
         if trial.checkpoint is None or ends:
+            for path in (path for path in paths if not ends or path > max(ends)):
+                path.unlink()
+        for path, kept in ends.items():
             with replacing(path) as partial:
-                partial.write_bytes(b"".join(lines[: ends[-1]] if trial.checkpoint else []))
+                partial.write_bytes(b"".join(kept))
+
+    def _write(self, line: bytes) -> None:
+        """Appends, or writes the file anew where that fails, as on a mounted object store."""
+        can_append, self._is_exact = self._is_exact, False
+        if can_append:
+            with contextlib.suppress(OSError):
+                with self._file.open("ab") as file:
+                    file.write(line)
+                # Or after a power cut it might name a checkpoint that has since been deleted.
+                sync(self._file)
+                self._is_exact = True
+        if not self._is_exact:
+            with replacing(self._file) as partial:
+                partial.write_bytes(self._content + line)
+            self._is_exact = True
 
 
 @contextlib.contextmanager
@@ -85,7 +106,7 @@ def opened(path: Any) -> Iterator[Store]:
     folder = Path(path).expanduser().resolve()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / _LOCK).open("a")
+        lock = (folder / _LOCK).open("w")
     except OSError as error:
         raise SettingsError(f"path={path!r} cannot be used: {error.strerror}.") from error
     with lock:

@@ -8,6 +8,7 @@ import torch
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.metrics import REDUCTIONS, Total, declared, flat_items, is_number, plain
+from tune_sgd.training.loss_weights import checked_weight
 
 _MOST_PENDING = 2048
 _LOSS_KEYS = ("loss", "train_loss", "val_loss")
@@ -35,13 +36,15 @@ class MetricAccumulator:
         self._used = 0
 
     def add(
-        self, metrics: Mapping[str, Any], batch: int, samples: int, loss_weight: float, answers: Any
+        self, metrics: Mapping[str, Any], batch: int, samples: int, loss_weight: Any, answers: Any
     ) -> None:
         """Weighs a loss by `loss_weight`, an accuracy by any `answers`, the rest by `samples`."""
         for key, value in flat_items(metrics):
             if value is None:
                 continue
             weight = loss_weight if key in _LOSS_KEYS else samples
+            if isinstance(weight, torch.Tensor):
+                weight = self._keep(weight.reshape(()))
             if key == "accuracy" and answers is not None:
                 weight = self._keep(answers)
             self._pending.append((key, self._keep(value), weight, batch))
@@ -72,12 +75,12 @@ class MetricAccumulator:
             return kept.kind(numbers[kept.place]) if isinstance(kept, _Kept) else plain(kept)
 
         for key, value, weight, batch in self._pending:
-            value, weight = read(value), read(weight)
+            value, weight = read(value), checked_weight(read(weight))
             if self._skip_overflows and key in _LOSS_KEYS and is_number(value):
                 weight = weight if math.isfinite(value) else 0
             if key not in self._totals:
                 name = key[0] if isinstance(key, tuple) else key
                 full_name = name if name.startswith(self._prefix) else self._prefix + name
                 self._totals[key] = Total(declared(self._reductions, full_name, "mean"), key=name)
-            self._totals[key].add(value, float(weight), batch)
+            self._totals[key].add(value, weight, batch)
         self._pending, self._used = [], 0

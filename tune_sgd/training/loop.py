@@ -154,7 +154,7 @@ class TrainingLoop:
         state.modes.set(training)
         # For what a loop draws before its first batch.
         seed = derive_seed("loop", state.seed, state.position.global_step, comm.rank)
-        seed_all(seed, comm.device)
+        seed_all(seed)
         self.steps = steps
         try:
             with torch.set_grad_enabled(training), self._strategy.precision.autocast():

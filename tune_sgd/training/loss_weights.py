@@ -11,7 +11,7 @@ from tune_sgd.errors import SettingsError
 from tune_sgd.training import default_loss
 from tune_sgd.training.loss_check import LossCheck
 from tune_sgd.training.optimizer_state import is_stock
-from tune_sgd.training.state import TrainState
+from tune_sgd.training.state import Step, TrainState
 
 #: How the ranks learn each other's weights. "samples": they are the sample counts, which all know.
 #: "shared": by an all-gather in each step. "checked": each rank checks that its own is its count.
@@ -40,10 +40,14 @@ class LossWeights:
         #: Set for the call of `train` that is running, if its losses need checking.
         self.check: LossCheck | None = None
         self._check = LossCheck()
+        #: Whether a training pass holds a collective, so that all ranks must make equally many.
+        self.are_parts_collective = False
+        #: Class weights on a GPU, their version, and their copy on the CPU.
+        self._class_weights: tuple[Any, int, Any] = None, 0, None
 
     def begin_training(self) -> None:
         """Turns the check on if the batch is split, and the loss is neither known nor declared."""
-        criterion = self._operator.criterion
+        criterion, self._class_weights = self._operator.criterion, (None, 0, None)
         is_known = is_stock(criterion) and criterion is not self.fallback_criterion
         is_split = self._state.strategy.comm.size > 1 or self.micro_batch_size
         is_unsure = self._own_loss or self._own_steps or not is_known
@@ -70,30 +74,44 @@ class LossWeights:
         return "checked" if self._own_steps else "samples"
 
     def default_weight(self, batch: Any) -> float | torch.Tensor:
-        count = self._target_count(batch)
-        return self._size_of(batch) if count is None else count.of(batch)
+        if (count := self._target_count(batch)) is None:
+            return self._size_of(batch)
+        weights = count.weight
+        if weights is not None and not weights.is_cpu and default_loss.target_of(batch).is_cpu:
+            if self._class_weights[0] is not weights or self._class_weights[1] != weights._version:
+                self._class_weights = weights, weights._version, weights.cpu()
+            count = count._replace(weight=self._class_weights[2])
+        return count.of(batch)
+
+    def weight_of_step(self, step: Step, is_needed_now: bool) -> float | torch.Tensor:
+        """Reading a number from a GPU would leave it idle, so that is put off where it can be."""
+        weight = self._operator.loss_weight(step.batch if self._own_weight else step.on_host)
+        can_wait = torch.is_tensor(weight) and not weight.is_cpu and weight.numel() == 1
+        return weight if can_wait and not is_needed_now else checked_weight(weight)
 
     def weight_of(self, batch: Any) -> float:
-        weight = self._operator.loss_weight(batch)
-        try:
-            number = float(weight)
-        except (TypeError, ValueError, RuntimeError):
-            number = math.nan
-        if not 0 <= number < math.inf:
-            raise SettingsError(f"loss_weight returned {weight!r}. Expected one number, 0 or more.")
-        return number
+        return checked_weight(self._operator.loss_weight(batch))
 
-    def micro_batches(self, batch: Any) -> list[tuple[Any, float]]:
+    def micro_batches(self, batch: Any, training: bool = False) -> list[tuple[Any, float]]:
         """The parts to forward one by one, each with its fraction of the batch's loss."""
-        if (most := self.micro_batch_size) is None or (size := self._size_of(batch)) <= most:
+        if (most := self.micro_batch_size) is None:
             return [(batch, 1.0)]
+        size, strategy, step = self._size_of(batch), self._state.strategy, self._state.step
         count = math.ceil(size / most)
-        if self._state.strategy.buffers.has_batch_norm:
+        if training and self.are_parts_collective:
+            sizes = strategy.comm.gather(size)
+            count = min(math.ceil(max(sizes) / most), *sizes)
+        elif strategy.buffers.has_batch_norm:
             count = min(count, size // 2)
+        if count <= 1:
+            return [(batch, 1.0)]
         ranges = even_parts(size, count)
-        parts = [slice_batch(batch, each, size) for each in ranges]
+        parts = counted = [slice_batch(batch, each, size) for each in ranges]
         by_samples = self.weighing(batch) == "samples"
-        weights = list(map(len, ranges) if by_samples else map(self.weight_of, parts))
+        is_as_loaded = batch is step.batch and not (self._own_weight or self._own_steps)
+        if is_as_loaded and not by_samples and step.on_host is not batch:
+            counted = [slice_batch(step.on_host, each, size) for each in ranges]
+        weights = list(map(len, ranges) if by_samples else map(self.weight_of, counted))
         total = sum(weights) or 1.0
         return [(part, weight / total) for part, weight in zip(parts, weights, strict=True)]
 
@@ -107,3 +125,13 @@ class LossWeights:
     def _size_of(self, batch: Any) -> int:
         step = self._state.step
         return step.size if batch is step.batch else count_samples(batch)
+
+
+def checked_weight(weight: Any) -> float:
+    try:
+        number = float(weight)
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise SettingsError(f"loss_weight returned {weight!r}. Expected one number, 0 or more.")
+    return number

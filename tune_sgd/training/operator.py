@@ -253,14 +253,15 @@ def _forward_backward(operator: TrainingOperator, batch: Any) -> torch.Tensor:
     if context.weights.micro_batch_size is None:
         strategy.backward(loss := _loss(operator, batch, 1.0, True))
         return loss.detach()
-    parts = context.weights.micro_batches(batch)
-    # A part that weighs nothing has no mean. One is kept, so that the rank still exchanges.
-    parts = [part for part in parts if part[1]] or [(parts[0][0], 1.0)]
+    parts = context.weights.micro_batches(batch, training=True)
+    if not context.weights.are_parts_collective:
+        # A part that weighs nothing has no mean. One is kept, so that the rank still exchanges.
+        parts = [part for part in parts if part[1]] or [(parts[0][0], 1.0)]
     total: Any = 0.0
     for index, (part, fraction) in enumerate(parts):
         loss = _loss(operator, part, fraction, True)
         strategy.backward(loss, last=index == len(parts) - 1)
-        total = total + loss.detach()
+        total = total + loss.detach() if fraction else total
     return total  # type: ignore[no-any-return]
 
 

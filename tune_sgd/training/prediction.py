@@ -45,7 +45,7 @@ class Predictions:
             self.cursor = None if local is None or local.last else local.cursor
             if local is not None:
                 seed = derive_seed("predict", state.seed, *local.cursor.samples, comm.rank)
-                seed_all(seed, comm.device)
+                seed_all(seed)
                 with torch.no_grad(), state.strategy.precision.autocast():
                     outputs.append(list(self._predict(local)))
                 size += sum(comm.gather(_bytes(outputs[-1])))

@@ -34,12 +34,14 @@ class Step(NamedTuple):
     size: int = 0
     #: The samples that count: 0 for a padding batch.
     samples: int = 0
-    #: What its loss is a mean over.
-    weight: float = 0.0
+    #: What its loss is a mean over. A tensor, if it is on a GPU and only the metrics need it.
+    weight: Any = 0.0
     #: The place of its global batch in the epoch.
     batch_idx: int = 0
     #: How many batches this call handed out before it.
     ordinal: int = 0
+    #: The batch before it moved to the device. Reading this one waits for nothing.
+    on_host: Any = None
 
 
 class TrainState:

@@ -9,6 +9,7 @@ from tune_sgd.data.splitting import Cursor, LocalBatch
 from tune_sgd.errors import SettingsError
 from tune_sgd.seeding import derive_seed, seed_all, step_seed
 from tune_sgd.strategies.replication import Copies
+from tune_sgd.strategies.sync_batch_norm import SyncBatchNorms
 from tune_sgd.training.loss_weights import LossWeights, Weighing
 from tune_sgd.training.state import Step, TrainState
 from tune_sgd.training.user_steps import UserSteps
@@ -38,16 +39,19 @@ class Steps:
     def __bool__(self) -> bool:
         return True
 
-    def _make_current(self, local: LocalBatch, batch_idx: int) -> Step:
-        """Moves a batch to the device, finds its weight, and makes it the state's `step`."""
+    def _make_current(self, local: LocalBatch, batch_idx: int, is_shared: bool = False) -> Step:
+        """Moves a batch to the device, finds its weight, and makes it the state's `step`.
+
+        A weight that `is_shared` with other ranks must be read now. Any other can wait.
+        """
         state = self._state
         batch = local.batch if self._on_cpu else to_device(local.batch, self._comm.device)
         if self._weighing is None:
             self._weighing = self._weights.weighing(batch, self._whole_data)
-        state.step = Step(batch, local.size, local.samples, local.samples, batch_idx, self.batches)
+        counts = local.size, local.samples, local.samples, batch_idx, self.batches
+        state.step = Step(batch, *counts, local.batch)
         if local.samples and self._weighing != "samples":
-            # Where the copy on the CPU will do, reading the weight waits for no device.
-            weight = self._weights.weight_of(batch if self._weighing == "shared" else local.batch)
+            weight = self._weights.weight_of_step(state.step, is_shared)
             state.step = state.step._replace(weight=weight)
         return state.step
 
@@ -66,6 +70,8 @@ class TrainingSteps(Steps):
         if num_steps is None or self._comm.size > 1:
             self._whole_data = loader.tensors
         self._ended = False
+        self._sync_norms = SyncBatchNorms(self._strategy.models if self._comm.size > 1 else [])
+        weights.are_parts_collective = bool(self._sync_norms)
         #: Set for an operator with its own step or loop.
         self.user_steps: UserSteps | None = None
         #: The batch of the step in progress, whether it ends the epoch, and buffers to restore.
@@ -91,7 +97,7 @@ class TrainingSteps(Steps):
                 if not state.position.batch:
                     raise self._loader.empty_error()
                 self._end_epoch()
-        seed_all(step_seed(state.seed, state.position.global_step, comm.rank), comm.device)
+        seed_all(step_seed(state.seed, state.position.global_step, comm.rank))
         return step.batch
 
     def finish_step(self) -> None:
@@ -101,6 +107,7 @@ class TrainingSteps(Steps):
         (local, ends_epoch, buffers), self._open = self._open, None
         strategy, position = self._strategy, self._state.position
         strategy.end_step()
+        self._sync_norms.hide_samples(False)
         if self.user_steps is not None:
             self.user_steps.end_step()
         if self._weights.micro_batch_size and not strategy.has_managed:
@@ -132,21 +139,29 @@ class TrainingSteps(Steps):
             if not loader.per_rank:
                 return None
             local = loader.padding_batch()
-        step = self._make_current(local, position.batch)
+        step = self._make_current(local, position.batch, is_shared=comm.size > 1)
         share, ends_epoch = local.samples / local.total, local.last
-        if loader.per_rank or self._weighing == "shared":
+        if comm.size == 1:
+            if not local.samples:
+                return None
+        elif loader.per_rank or self._weighing == "shared":
             ranks = comm.gather((step.weight, local.samples, local.last))
             weights, counts, ends = zip(*ranks, strict=True)
             if not any(counts):
                 return None
             share = step.weight / sum(weights) if any(weights) else local.samples / sum(counts)
             ends_epoch = all(ends)
-        elif step.weight != local.samples and comm.size > 1:
+        elif step.weight != local.samples:
             raise SettingsError(
                 "Some targets are -100, which the loss ignores, so the ranks' samples count "
                 "unevenly. Override loss_weight(batch) to return (target != -100).sum()."
             )
         self._open = local, ends_epoch, [] if local.samples else self._strategy.buffers.copy()
+        self._sync_norms.hide_samples(not local.samples)
+        if self._sync_norms and self.user_steps is None:
+            # Its backward pass mixes the ranks' gradients, so they must be weighted before that.
+            self._strategy.loss_factor = share * comm.size
+            share = 1 / comm.size if local.samples else 0
         self._strategy.begin_step(share)
         return step
 
@@ -190,5 +205,5 @@ class ValidationSteps(Steps):
         self.batches += 1
         self.samples += local.samples
         seed = derive_seed("validate", self._state.seed, batch_idx, self._comm.rank)
-        seed_all(seed, self._comm.device)
+        seed_all(seed)
         return step.batch

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tune_sgd import history
+from tune_sgd.errors import warn
+from tune_sgd.files import retrying
 
 #: Object stores cannot append, so there a file is written anew for each line, up to this many.
 _LINES_A_FILE = 50
@@ -32,8 +34,13 @@ class HistoryWriter:
         }
         #: The row whose weights the replicas hold now.
         self._origin: dict[str, Any] | None = None
+        #: The lines that are not known to be stored.
+        self._unwritten: list[str] = []
+        #: Whether it appends to one file. None until the first line.
+        self._appends: bool | None = None
+        #: If not: the numbered file that it writes, the lines there, and the most that it takes.
+        self._name, self._most_lines = "", _LINES_A_FILE
         self._lines: list[str] = []
-        self._name = ""
 
     def restored_from(self, checkpoint_dir: str) -> None:
         try:
@@ -52,20 +59,58 @@ class HistoryWriter:
         event = {"name": name, "of": self._origin, "time_s": elapsed_s}
         self._write({history.EVENT: "checkpoint", **event})
 
+    def flush(self) -> None:
+        """Storage that fails does not fail the trial. The lines wait for the next call."""
+        try:
+            if self._unwritten:
+                retrying(self._store)
+        except OSError as error:
+            warn(
+                f"Cannot write the history in {self._folder}: {error}. Its last "
+                f"{len(self._unwritten)} lines are tried again for as long as the trial runs."
+            )
+
     def _write(self, record: Mapping[str, Any]) -> None:
         text = json.dumps(record, default=repr) + "\n"
         if self._start is not None:
             # The blank line ends a line that a kill left half written.
             text = "\n" + json.dumps({**self._start, "parent": self._origin}) + "\n" + text
-            self._filesystem.create_dir(self._folder)
             self._start = None
-        if self._filesystem.type_name == "local":
-            path = Path(self._folder, history.PREFIX + history.SUFFIX)
-            with path.open("a", encoding="utf-8") as file:
-                file.write(text)
-            return
-        if len(self._lines) in (0, _LINES_A_FILE):
+        self._unwritten.append(text)
+        self.flush()
+
+    def _store(self) -> None:
+        if self._appends is None:
+            self._filesystem.create_dir(self._folder)
+            # Numbered files are read last, so once there is one, later lines must follow it.
+            is_local = self._filesystem.type_name == "local"
+            self._appends = is_local and not any(Path(self._folder).glob(f"{history.PREFIX}_*"))
+        if self._appends:
+            try:
+                self._append()
+            except OSError:
+                # A mounted object store passes for a local folder. The reader skips a line that
+                # this attempt has left there too.
+                self._appends = False
+        if not self._appends:
+            self._write_numbered_file()
+        self._unwritten = []
+
+    def _append(self) -> None:
+        path = Path(self._folder, history.PREFIX + history.SUFFIX)
+        with path.open("a", encoding="utf-8") as file:
+            file.write("".join(self._unwritten))
+
+    def _write_numbered_file(self) -> None:
+        if not 0 < len(self._lines) < self._most_lines:
             self._lines, self._name = [], f"{history.PREFIX}_{time.time_ns()}{history.SUFFIX}"
-        self._lines.append(text)
-        with self._filesystem.open_output_stream(f"{self._folder}/{self._name}") as stream:
-            stream.write("".join(self._lines).encode())
+        lines = self._lines + self._unwritten
+        try:
+            with self._filesystem.open_output_stream(f"{self._folder}/{self._name}") as stream:
+                stream.write("".join(lines).encode())
+        except OSError:
+            # That may have emptied the file, and some stores never overwrite. So all its lines
+            # go to a new file, and none is written twice from now on.
+            self._unwritten, self._lines, self._most_lines = lines, [], 1
+            raise
+        self._lines = lines

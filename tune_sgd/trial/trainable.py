@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
+import tempfile
 import time
 import zlib
 from pathlib import Path
@@ -14,7 +15,8 @@ import ray
 from ray.tune import PlacementGroupFactory, Trainable
 
 from tune_sgd.errors import SettingsError, warn
-from tune_sgd.files import CHECKPOINT_FILE
+from tune_sgd.files import CHECKPOINT_FILE, retrying, sync
+from tune_sgd.pool.devices import show_gpus
 from tune_sgd.pool.launchers.base import Launcher
 from tune_sgd.pool.launchers.ray_actors import RayLauncher
 from tune_sgd.pool.pool import Pool
@@ -32,7 +34,8 @@ from tune_sgd.settings.spec import RunSpec, TrialInfo
 from tune_sgd.trial import patches, resources
 from tune_sgd.trial.history_writer import HistoryWriter
 from tune_sgd.trial.naming import checksums_for, name_for
-from tune_sgd.trial.patches.storage import quiet_checkpoint_logs, storage_of
+from tune_sgd.trial.patches.storage import quiet_checkpoint_logs, storage_of, undoing_failed_save
+from tune_sgd.trial.stored_checkpoints import whole_or_earlier
 
 if TYPE_CHECKING:
     from tune_sgd.runners.base import Runner
@@ -119,6 +122,7 @@ class PoolTrainable(Trainable):
         spec = resolve(self._settings_class, self._bound, source, default_seed=seed)
         spec = dataclasses.replace(spec, trial=self._trial_facts())
         launcher = self._new_launcher(spec, config)
+        self._end_history()
         if self._session is not None and _can_keep(self._session, spec, launcher.settings):
             self._session.pool.configure(launcher.settings)
             self._session.begin(spec)
@@ -167,14 +171,21 @@ class PoolTrainable(Trainable):
     def save(self, checkpoint_dir: str | None = None) -> Any:
         """Saves and stores a checkpoint, and adds that to the trial's history. Tune calls it."""
         start = time.perf_counter()
-        saved = super().save(checkpoint_dir)
+        saved = retrying(lambda: self._store(checkpoint_dir))
         if self._history is not None and (storage := storage_of(self)) is not None:
             self._history.add_checkpoint(storage.last_checkpoint, time.perf_counter() - start)
         return saved
 
+    def restore(self, checkpoint_path: Any) -> None:
+        """Passes over a checkpoint of this trial's that is cut short. Tune calls it."""
+        if (storage := storage_of(self)) is not None:
+            checkpoint_path = retrying(lambda: whole_or_earlier(checkpoint_path, storage.path))
+        super().restore(checkpoint_path)
+
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         """Writes checkpoint.pt. Tune calls it."""
-        self._live_session().save(Path(checkpoint_dir, CHECKPOINT_FILE))
+        # `save` waits for the disk, once the file is where it will stay.
+        self._live_session().save(Path(checkpoint_dir, CHECKPOINT_FILE), durable=False)
         if self._history is not None:
             self._history.mark(checkpoint_dir)
 
@@ -188,6 +199,20 @@ class PoolTrainable(Trainable):
         """Ends the replicas. Tune calls it."""
         if self._session is not None:
             self._session.close()
+        self._end_history()
+
+    def _store(self, folder: str | None) -> Any:
+        # Tune would leave its own temporary folder behind after an error.
+        with tempfile.TemporaryDirectory() as scratch, undoing_failed_save(self):
+            saved: Any = super().save(folder or (scratch if storage_of(self) else None))
+            if saved.checkpoint.filesystem.type_name == "local":
+                sync(*(path := Path(saved.checkpoint.path)).rglob("*"), path, path.parent)
+        return saved
+
+    def _end_history(self) -> None:
+        history, self._history = self._history, None
+        if history is not None:
+            history.flush()
 
     def _live_session(self) -> Session[Runner[Any]]:
         assert self._session is not None, "setup comes first"
@@ -211,7 +236,7 @@ class PoolTrainable(Trainable):
         pool, bundles = resources.fit_to_reservation(spec.pool, spec.settings, got, asked)
         if pool.num_workers or not pool.use_gpu:
             # Ray leaves all GPUs visible to an actor that has none.
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            show_gpus([])
         launcher = RayLauncher(pool)
         launcher.bundles = bundles
         return launcher

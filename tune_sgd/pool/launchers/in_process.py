@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.distributed.rank_info import RankInfo
-from tune_sgd.distributed.rendezvous import Rendezvous, device_of
+from tune_sgd.distributed.rendezvous import Rendezvous, select_device
 from tune_sgd.pool.calls import Call
 from tune_sgd.pool.failure import Failure
 from tune_sgd.pool.launchers.base import Launcher, ReplicaHandle, Reply
@@ -47,7 +47,7 @@ class _InProcessReplica(Replica):
             os.environ.pop("GLOO_SOCKET_IFNAME", None)
             os.environ.update({"GLOO_SOCKET_IFNAME": interface} if interface else {})
         _members.add(id(self))
-        self._attach(Communicator(0, 1, device_of(info), info.backend))
+        self._attach(Communicator(0, 1, select_device(info.gpu_index), info.backend))
 
     def leave(self) -> None:
         pass

@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from tune_sgd.pool.calls import Call
+from tune_sgd.pool.devices import shown_gpus
 from tune_sgd.pool.failure import Failure
 from tune_sgd.pool.launchers.base import Launcher, ReplicaHandle, Reply
 from tune_sgd.pool.replica import Replica
@@ -33,8 +34,8 @@ class ProcessLauncher(Launcher):
     def _gpu_of(self, slot: int) -> str | None:
         if not (share := self.settings.resources.get("GPU")):
             return None
-        index, visible = slot // int(1 / share), os.getenv("CUDA_VISIBLE_DEVICES", "").split(",")
-        return visible[index] if visible[index:] and visible[index] else str(index)
+        index, visible = slot // int(1 / share), shown_gpus()
+        return visible[index] if visible[index:] else str(index)
 
 
 class _ProcessHandle(ReplicaHandle):

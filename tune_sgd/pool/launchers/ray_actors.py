@@ -85,6 +85,11 @@ class ReplicaActor(Replica):
         gpu = str(gpus[0]) if gpus else None
         return ReplicaLocation(node, ray.util.get_node_ip_address(), socket.gethostname(), gpu)
 
+    # Declared here, since Ray Client refuses a concurrency group as a call's option.
+    @ray.method(concurrency_group="probe")
+    def probe(self, path: tuple[str, ...], *args: Any) -> Any:
+        return self.call(path, *args)
+
 
 @functools.cache
 def _actor_class() -> Any:
@@ -109,7 +114,7 @@ class _ActorHandle(ReplicaHandle):
         return self._actor.run.remote(call.path, *call.args)
 
     def probe(self, call: Call) -> Reply:
-        return self._actor.call.options(concurrency_group="probe").remote(call.path, *call.args)
+        return self._actor.probe.remote(call.path, *call.args)
 
     def kill(self) -> None:
         ray.kill(self._actor)

@@ -178,7 +178,7 @@ class Fit(abc.ABC, Generic[_S]):
     def seed_alike(self, *parts: int | str) -> None:
         """Between steps the ranks draw alike, so that they make the same random decisions."""
         position = self.position.epoch, self.position.batch
-        seed_all(derive_seed(self.seed, *position, *parts), self.comm.device)
+        seed_all(derive_seed(self.seed, *position, *parts))
 
     def declared_weight(self, owner: Any, batch: Any) -> Weight | None:
         """What the user's method `loss_weight` says of this batch, if there is one."""
@@ -207,7 +207,7 @@ class Fit(abc.ABC, Generic[_S]):
         self.results.evaluation_s += time.perf_counter() - start
 
     def _run(self) -> None:
-        seed_all(self.seed, self.comm.device)
+        seed_all(self.seed)
         with intercepting(self._backward):
             self.run()
         self._settle()

@@ -56,9 +56,7 @@ class Batches:
         self.handed, self.total = self.handed + local.size, self.total + local.total
         self._reports.counts.add_training(local.samples)
         seed = step_seed(state.seed, position.global_step, comm.rank)
-        seed_all(
-            seed if is_step else derive_seed(seed, position.epoch, position.batch), comm.device
-        )
+        seed_all(seed if is_step else derive_seed(seed, position.epoch, position.batch))
         return local
 
     def finish(self) -> bool:

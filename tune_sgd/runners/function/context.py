@@ -13,8 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tune_sgd.distributed.communicator import Communicator
-from tune_sgd.distributed.rank_info import RankInfo
-from tune_sgd.distributed.rendezvous import device_of
+from tune_sgd.distributed.rendezvous import select_device
 from tune_sgd.errors import warn
 from tune_sgd.runners.function.cache import Cache
 from tune_sgd.runners.function.loaders import EvaluationLoader, TrainingLoader
@@ -48,7 +47,7 @@ class TrialContext:
         folder: str | os.PathLike[str] = ".",
     ) -> None:
         seed = random.getrandbits(31) if seed is None else count_from_zero("seed", seed)
-        device = device_of(RankInfo(gpu_index=0 if use_gpu else None))
+        device = select_device(0 if use_gpu else None)
         prepared = Prepared(Communicator(0, 1, device, "gloo"), seed, ({}, []))
         self._begin(Loop(prepared, DataSettings(), Hooks()), Cache(), folder)
 
@@ -63,7 +62,7 @@ class TrialContext:
         self._loader: TrainingLoader | None = None
         #: The dataset of the first evaluation loader.
         self._validation: Any = None
-        seed_all(loop.prepared.state.seed, self._comm.device)
+        seed_all(loop.prepared.state.seed)
 
     @property
     def device(self) -> torch.device:

@@ -126,7 +126,7 @@ class Loop:
                     while (local := self._draw()) is None:
                         self._finish_batch()
                 else:
-                    seed_all(step_seed(self._state.seed, step, self._comm.rank), self._comm.device)
+                    seed_all(step_seed(self._state.seed, step, self._comm.rank))
                 self._in_step = True
                 yield (step, local.batch) if cycles else step  # type: ignore[union-attr]
                 self._end_step()
@@ -253,7 +253,7 @@ class Loop:
 
     def _seed_alike(self, *parts: int | str) -> None:
         """Between steps the ranks draw alike, so that they make the same random decisions."""
-        seed_all(derive_seed(self._state.seed, *parts), self._comm.device)
+        seed_all(derive_seed(self._state.seed, *parts))
 
     def _backward(self, call: Backward) -> None:
         if (batch := self.batch) is not None:

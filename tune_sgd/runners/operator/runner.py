@@ -161,7 +161,7 @@ class OperatorRunner(Runner[OperatorSettings]):
         overridden = overridden_hooks(operator_class)
         user_steps = bool({"train_batch", "train_epoch"} & overridden)
 
-        seed_all(seed, comm.device)
+        seed_all(seed)
         components = build_components(code, config, comm, settings, self.timeline, user_steps)
         state, criterion = TrainState(components, given_config, seed), components.criterion
         for model in state.strategy.models if is_kept else ():
@@ -175,7 +175,7 @@ class OperatorRunner(Runner[OperatorSettings]):
         operator._tune_sgd = OperatorContext(state, weights)
         operator.config = config
         operator.criterion = weights.fallback_criterion if criterion is None else criterion
-        seed_all(derive_seed("setup", seed), comm.device)
+        seed_all(derive_seed("setup", seed))
         operator.setup(config)
         if user_steps:
             state.strategy.watch_user_steps(operator_class.__name__, bool(weights.micro_batch_size))

@@ -44,7 +44,7 @@ class StepwiseRunner(Runner[StepwiseSettings]):
         code["model_creator"] = lambda _: creator(*self._place)
         # By rank, for models that make their own data. All then take rank 0's weights.
         seed = derive_seed("model", spec.seed, comm.rank) if comm.rank else spec.seed
-        seed_all(seed, comm.device)
+        seed_all(seed)
         components = build_components(code, config, comm, spec.settings, self.timeline)
         if len(components.strategy.models) > 1:
             raise SettingsError("model_creator returned several modules. Expected one.")
@@ -86,7 +86,7 @@ class StepwiseRunner(Runner[StepwiseSettings]):
         strategy, position, comm = self.state.strategy, self.state.position, self.comm
         with self.timeline.span("data"):
             args, kwargs, share = self._local_batch(pickled_batch)
-        seed_all(step_seed(self.state.seed, position.global_step, comm.rank), comm.device)
+        seed_all(step_seed(self.state.seed, position.global_step, comm.rank))
         if not strategy.models[0].training or not strategy.has_managed:
             self.state.modes.set(training=True)
         strategy.begin_step(share)

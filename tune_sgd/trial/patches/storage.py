@@ -1,6 +1,8 @@
 """Reading what Tune has no public name for: where a trial is stored, and a sweep's mode."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ray.tune import Trainable
@@ -32,6 +34,20 @@ def storage_of(trainable: Trainable) -> Storage | None:
     except RAY_CHANGED as error:
         warn_changed("trials keep no history of their own", error)
         return None
+
+
+@contextlib.contextmanager
+def undoing_failed_save(trainable: Trainable) -> Iterator[None]:
+    """Tune would leave the cut copy in storage, and give the next attempt another number."""
+    before = storage_of(trainable)
+    try:
+        yield
+    except OSError:
+        if before is not None and storage_of(trainable) != before:
+            trainable._storage.current_checkpoint_index -= 1  # type: ignore[union-attr]
+            with contextlib.suppress(OSError):
+                before.filesystem.delete_dir(f"{before.path}/{before.next_checkpoint}")
+        raise
 
 
 def mode_of(result_grid: Any) -> str | None:
