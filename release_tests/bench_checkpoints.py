@@ -38,6 +38,13 @@ def seconds_of(call):
     return time.perf_counter() - start
 
 
+def save_durably(model, path):
+    with path.open("wb") as file:
+        torch.save(model.state_dict(), file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def trimmed_pid():
     """Hands freed memory back, so that using it again counts as growth."""
     ctypes.CDLL(None).malloc_trim(0)
@@ -74,6 +81,8 @@ def measure(folder):
     with make_trainer(seed=0) as trainer:
         calls = {
             "torch.save": lambda: torch.save(model.state_dict(), folder / "plain.pt"),
+            # What a save needs in order to outlast a power cut.
+            "torch.save, fsync": lambda: save_durably(model, folder / "durable.pt"),
             "save": lambda: trainer.save(folder / "ours.pt"),
             "torch.load": lambda: model.load_state_dict(torch.load(folder / "plain.pt")),
             "restore": lambda: trainer.restore(folder / "ours.pt"),
