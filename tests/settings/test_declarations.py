@@ -1,5 +1,6 @@
 """The declared settings against the manual, the signatures and the first release."""
 
+import importlib.util
 import inspect
 import runpy
 import subprocess
@@ -30,6 +31,9 @@ def test_the_flat_names_are_those_of_the_first_release():
 
 
 def test_the_manual_lists_the_settings_as_they_are_declared():
+    # Composer's venv lacks the extras, whose settings the manual lists too.
+    if not all(map(importlib.util.find_spec, ["lightning", "accelerate"])):
+        pytest.skip("needs the extras lightning and huggingface")
     tables = runpy.run_path(str(ROOT / "docs" / "settings_tables.py"))
     page = "\n".join(path.read_text() for path in tables["PAGES"])
     assert page == tables["with_fresh_tables"](page), "run docs/settings_tables.py"
