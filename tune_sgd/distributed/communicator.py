@@ -75,10 +75,10 @@ class Communicator:
         world: Any = dist.group.WORLD
         return world.allreduce([_as_real(flat)])  # type: ignore[no-any-return]
 
-    def total(self, own: torch.Tensor) -> torch.Tensor:
-        """The sum over the ranks. It stays on the device, so the host need not wait for it."""
-        flat = own.to(self.device, copy=True, non_blocking=True).view(-1)
-        if work := self.weighted_sum(flat, 1):
+    def total(self, own: torch.Tensor, share: float = 1) -> torch.Tensor:
+        """The weighted sum as a new tensor. It stays on the device, so the host need not wait."""
+        flat = own.flatten().clone()
+        if work := self.weighted_sum(flat, share):
             work.wait()
         return flat.view(own.shape)
 

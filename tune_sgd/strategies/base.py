@@ -172,10 +172,7 @@ class Strategy:
         return self._averaged(gradient) if self.in_step and not self.managing else gradient
 
     def _averaged(self, gradient: torch.Tensor) -> torch.Tensor:
-        flat = gradient.to_dense().flatten().clone()
-        if work := self.comm.weighted_sum(flat, self.share):
-            work.wait()
-        return flat.view(gradient.shape)
+        return self.comm.total(gradient.to_dense(), self.share)
 
     def _intercept_step(self, index: int, optimizer: Optimizer) -> None:
         # Not torch's step hooks: wrappers often lack them, and a subclass may run them twice.

@@ -24,7 +24,13 @@ def clip_inside_step(optimizer: Optimizer, max_norm: float) -> None:
     clip([optimizer], max_norm if scale is None else max_norm * float(scale))
 
 
+def own_norm(shards: Sequence[torch.Tensor], comm: Communicator, order: float = 2) -> torch.Tensor:
+    """Of these shards' gradients, on the device. torch gives 0 on the CPU if there are none."""
+    norm = nn.utils.get_total_norm([s.grad for s in shards if s.grad is not None], order)
+    return norm.to(comm.device, non_blocking=True)
+
+
 def clip_shards(shards: Sequence[torch.Tensor], max_norm: float, comm: Communicator) -> None:
     """Collective. Clips this rank's shards by the norm of all ranks' shards together."""
-    own = nn.utils.get_total_norm([s.grad for s in shards if s.grad is not None])
+    own = own_norm(shards, comm)
     nn.utils.clip_grads_with_norm_(shards, max_norm, comm.total(own.double() ** 2).sqrt().float())

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn, optim
+from torch import optim
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.strategies.base import Strategy, unused_parameters_error
-from tune_sgd.strategies.clipping import clip_shards, parameters_of
+from tune_sgd.strategies.clipping import clip_shards, own_norm, parameters_of
 from tune_sgd.strategies.shards import Exchange, Part, flattened, split_into_rounds
 
 DEFAULT_SHARD_BYTES = 8 << 20
@@ -219,9 +219,8 @@ class ParameterServerStrategy(Strategy):
 
     def _unscale(self, served: list[optim.Optimizer]) -> None:
         for optimizer, sentinel in zip(served, self._sentinels, strict=False):
-            gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
             # 0 times the largest value is NaN if any is not finite. No rank has to read it.
-            flag = 0 * nn.utils.get_total_norm(gradients, math.inf)
+            flag = 0 * own_norm(parameters_of(optimizer), self.comm, math.inf)
             sentinel.grad = self.comm.total(flag.to(sentinel.dtype).view(1))
             optimizer.param_groups[0]["params"].append(sentinel)
             self.precision.scaler.unscale_(optimizer)
