@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "tune_sgd/__init__.py").read_text())[0]
 
-TEST = ["pytest>=8", "pytest-timeout", "hypothesis"]
+TEST = ["pytest>=8", "pytest-timeout", "pytest-xdist", "hypothesis"]
 
 setup(
     name="tune_sgd",
@@ -31,6 +31,7 @@ setup(
         "tqdm>=4.60",
     ],
     extras_require={
+        "demo": ["scikit-learn>=1.4"],
         "lightning": ["lightning>=2.6,<3"],
         "huggingface": ["transformers>=5.27,<6", "accelerate>=1.16,<2"],
         "mosaic": ["composer>=0.32,<0.33"],
@@ -40,6 +41,7 @@ setup(
             *TEST,
             "accelerate",
             "build",
+            "datasets",
             "import-linter",
             "lightning",
             "mypy",

@@ -1,9 +1,6 @@
 import gc
 import os
-import shlex
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -73,14 +70,10 @@ def pytest_collection_finish(session):
 @pytest.fixture(scope="session")
 def worker_server():
     """The folder of the server that forks Ray's workers, and the options that make Ray use it."""
-    script = str(ROOT / "tests" / "worker_server.py")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen([sys.executable, script, folder], stdin=subprocess.PIPE),
-    ):
-        assert wait_until(Path(folder, "socket").exists)
-        command = shlex.join([sys.executable, "-S", script, folder])
-        yield Path(folder), {"runtime_env": {"py_executable": command}}
+    from tests.worker_server import serving
+
+    with serving() as server:
+        yield server
 
 
 @pytest.fixture
@@ -175,7 +168,8 @@ def _nothing_is_left():
     yield
     wait_until(lambda: set(leftovers()) <= before)
     assert set(leftovers()) <= before
-    assert segments() <= segments_before
+    # A loader in a parallel test may name a segment for an instant.
+    assert wait_until(lambda: segments() <= segments_before), segments()
 
 
 @pytest.fixture
@@ -183,6 +177,19 @@ def trials():
     from tests.trials import Trials
 
     yield (made := Trials())
+    made.close()
+
+
+@pytest.fixture
+def growing(monkeypatch):
+    from tests.growing import Growing
+    from tune_sgd.pool.pace import Pace
+
+    made, record = Growing(), Pace.record
+    monkeypatch.setattr(
+        Pace, "record", lambda pace, size, _: record(pace, size, made.seconds(size))
+    )
+    yield made
     made.close()
 
 

@@ -54,7 +54,7 @@ class Trials:
         return rows
 
     def save(self):
-        return self.session.read(lambda runner: runner.save(None))[0]
+        return self.session.as_bytes()
 
     def weights(self):
         """Those of the trained models, through a checkpoint."""

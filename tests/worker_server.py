@@ -13,6 +13,28 @@ import socket
 import sys
 
 
+def serving(*modules):
+    """Runs a server that imports `modules` too. Gives its folder, and options for `ray.init`."""
+    # Imported here, to keep each worker's stand-in quick to start.
+    import contextlib
+    import shlex
+    import subprocess
+    import tempfile
+    from pathlib import Path
+
+    @contextlib.contextmanager
+    def server():
+        with tempfile.TemporaryDirectory() as folder:
+            command, pipe = [sys.executable, __file__, folder], subprocess.PIPE
+            environment = os.environ | {"PRELOAD": " ".join(modules)}
+            with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as process:
+                process.stdout.readline()
+                command.insert(1, "-S")
+                yield Path(folder), {"runtime_env": {"py_executable": shlex.join(command)}}
+
+    return server()
+
+
 def ask_for_fork(folder, argv):
     if os.path.exists(f"{folder}/cold"):
         os.execv(sys.executable, [sys.executable, *argv])
@@ -30,10 +52,10 @@ def serve(folder):
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(f"{folder}/socket")
     listener.listen(64)
+    print("listening", flush=True)
     gc.disable()
-    import ray.tune  # noqa: F401
-    import torch._dynamo  # noqa: F401
-
+    for module in ("ray.tune", "torch._dynamo", *os.environ["PRELOAD"].split()):
+        __import__(module)
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -31,6 +31,11 @@ def plain(value: Any) -> Any:
     """`value` with tensors and arrays as Python numbers and lists."""
     if type(value) in (int, float):
         return value
+    if hasattr(value, "full_tensor"):
+        raise SettingsError(
+            "A reported value is a DTensor, of which each rank holds only a part. Call its "
+            "full_tensor() on every rank, and report that."
+        )
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ def step_seed(seed: int, step: int, rank: int) -> int:
     return _step_seeds(seed, step // _STEPS_AT_ONCE, rank)[step % _STEPS_AT_ONCE]
 
 
-@functools.lru_cache(1)
+@functools.lru_cache(256)  # A replica may run many virtual ranks.
 def _step_seeds(seed: int, block: int, rank: int) -> list[int]:
     steps = range(block * _STEPS_AT_ONCE, (block + 1) * _STEPS_AT_ONCE)
     return [derive_seed("step", seed, step, rank) for step in steps]
@@ -43,6 +44,12 @@ def seed_all(seed: int) -> None:
 def get_rng_state() -> RngState:
     on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
     return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_gpu
+
+
+def rng_fingerprint() -> bytes:
+    """Changes whenever any of the generators is drawn from."""
+    python, numpy, *tensors = get_rng_state()
+    return pickle.dumps((python, numpy, [each.numpy() for each in tensors if each is not None]))
 
 
 def set_rng_state(state: RngState) -> None:

@@ -16,7 +16,7 @@ from tune_sgd.pool.launchers.base import Launcher
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.progress import progress_bar
 from tune_sgd.runners.operator.settings import Creator, OperatorSettings, TrainerSettings
-from tune_sgd.settings.checks import check_count
+from tune_sgd.settings.checks import check_count, check_virtual_workers
 from tune_sgd.settings.declaration import declarations, function_taking, method_taking
 from tune_sgd.settings.groups import LoopSettings
 from tune_sgd.settings.sources import NAMESPACE, SettingsSource
@@ -42,6 +42,18 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
     Raises:
         SettingsError: A setting cannot be used, or the replicas can never fit this Ray.
         ReplicaError: A creator raised.
+
+    Example:
+        >>> import torch, tune_sgd
+        >>> data = torch.utils.data.TensorDataset(torch.randn(100, 4), torch.randn(100, 1))
+        >>> creators = lambda config: torch.nn.Linear(4, 1), lambda config: data
+        >>> with tune_sgd.PyTorchTrainer(*creators, batch_size=32, num_workers=2) as trainer:
+        ...     result = trainer.train()
+        ...     path = trainer.save("run.pt")
+        >>> result["train_samples"], result["global_step"]
+        (100, 4)
+        >>> tune_sgd.load_model(path, creators[0])
+        Linear(in_features=4, out_features=1, bias=True)
     """
 
     @method_taking(TrainerSettings)
@@ -70,6 +82,7 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
                 "function or a framework's trainer, use best_model."
             )
         _refuse_trial_settings(settings)
+        settings = {"max_workers": None, **settings}
         if "num_workers" in settings:
             settings = {"min_workers": None, **settings}
         bound = SettingsSource(OperatorSettings, trainable._bound.values)
@@ -188,7 +201,7 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
         """What `save` would write."""
         from tune_sgd.checkpoint import file
 
-        return file.read(self._session.read(lambda runner: runner.save(None))[0] or b"")
+        return file.read(self._session.as_bytes())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """As `restore`, from what `state_dict` returned."""
@@ -200,6 +213,7 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
     def resize(self, num_workers: int) -> None:
         """Goes on with the same run, at the same global batch, on another number of replicas."""
         count = check_count("num_workers", num_workers, least=0)
+        check_virtual_workers(self._session.spec.settings.virtual_workers, count)
         before = self._session.pool.settings
         if count == before.num_workers:
             return

@@ -157,6 +157,24 @@ def test_the_plots_show_the_data_on_axes_that_suit_it(folder):
     assert heights[0] > heights[1]
 
 
+def test_the_use_of_workers_is_plotted_over_time(tmp_path):
+    sweep = Sweep(tmp_path)
+    for trial, first, end, seconds, workers in [
+        ("a", 1, 104, 4, 1),
+        ("b", 1, 104, 4, 2),
+        ("a", 2, 107, 2, 4),
+        *(("c", n, 109, 0.25, 2) for n in (1, 2)),
+    ]:
+        row = {"timestamp": end, "time_this_iter_s": seconds, "num_workers": workers}
+        sweep.attempt(trial, {}, [1.0], first, **row)
+    experiment = load_experiment(sweep.snapshot())
+    workers, trials = (each.get_data().values for each in experiment.plot_workers().axes[0].patches)
+    assert workers == pytest.approx([1.5, 3, 3, 3, 1.5, 2, 4, 2, 0, 1])
+    assert trials == pytest.approx([1, 2, 2, 2, 1, 0.5, 1, 0.5, 0, 0.5])
+    assert main(["report", str(tmp_path)]) == 0
+    assert "Workers" in Page(tmp_path / "report.html").text
+
+
 def test_a_sweep_that_mostly_started_up_is_pointed_to_reuse_actors(tmp_path, capsys):
     sweep = Sweep(tmp_path)
     sweep.attempt("a", {}, [1.0], time_setup_s=9.0)

@@ -140,7 +140,7 @@ def truncate(trainer, path):
         (lambda trainer, path: path.write_text("hello"), {}, "not a tune_sgd checkpoint"),
         (lambda trainer, path: torch.save(nn.Linear(1, 1), path), {}, "not a tune_sgd checkpoint"),
         (edit(lambda state: state["models"][0]), {}, "not a tune_sgd checkpoint"),
-        (edit(lambda state: state | {"tune_sgd_format": 3}), {}, "format 3.*Upgrade"),
+        (edit(lambda state: state | {"tune_sgd_format": 4}), {}, "format 4.*Upgrade"),
         (edit(lambda state: {"tune_sgd_format": 1}), {}, "lacks config"),
         (
             save_other(config={"width": 3}),

@@ -20,6 +20,7 @@ from tests.trials import spec_of
 from tune_sgd.runners.function.settings import FunctionSettings
 from tune_sgd.runners.operator.settings import OperatorSettings
 
+needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP needs torch 2.13")
 DATA = toys.points(48, classes=3)
 
 
@@ -87,6 +88,14 @@ def train(config, trial):
 
 def function(config, **settings):
     return spec_of(FunctionSettings, train=train, config=config, **settings)
+
+
+def sharded_operator(config, **settings):
+    return operator(config, strategy="fsdp", **settings)
+
+
+def sharded_function(config, **settings):
+    return function(config, strategy="fsdp", **settings)
 
 
 def composer_trainer(config):
@@ -189,4 +198,5 @@ def transformers(config, **settings):
 
 
 SUBJECTS = [operator, function, composer]
+SUBJECTS += [pytest.param(each, marks=needs_fsdp) for each in (sharded_operator, sharded_function)]
 SUBJECTS += [pytest.param(each, marks=pytest.mark.frameworks) for each in (lightning, transformers)]

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader
 
 from tests import toys
 from tests.contract import subjects
+from tune_sgd import SettingsError
+from tune_sgd.checkpoint import file as checkpoint
 
 pytestmark = pytest.mark.parametrize("subject", subjects.SUBJECTS)
 #: Results fall inside epochs, which have 4 steps.
@@ -61,10 +63,35 @@ def test_resumed_equals_unbroken(trials, subject, interval):
     assert torch.equal(after(trials.start(spec, trials.save()), 1), unbroken)
 
 
+def test_growing_and_giving_back_change_nothing(growing, subject):
+    if subject is subjects.composer:
+        with pytest.raises(SettingsError, match="batch is per device"):
+            subject(PLAIN, max_workers=3)
+        return
+    if subject in (subjects.sharded_operator, subjects.sharded_function):
+        with pytest.raises(SettingsError, match="cannot be used with max_workers"):
+            subject(PLAIN, max_workers=3)
+        return
+    growing.start(subject(PLAIN, num_workers=1, max_workers=3))
+    assert growing.sizes(2, 2, 0) == [1, 3, 1]
+    toys.assert_close(growing.weights(), oracle([0.05] * 9))
+
+
 def test_a_mutated_rate_takes_effect_under_a_scheduler(trials, subject):
     trials.start(subject(PLAIN)).rows(1)
     got = after(trials.start(subject(PLAIN | {"lr": 0.2}), trials.save()), 2)
     toys.assert_close(got, oracle([0.05] * 3 + [0.2] * 6))
+
+
+def test_a_run_resumes_without_its_frozen_weights(trials, subject):
+    if subject in (subjects.composer, subjects.lightning):
+        with pytest.raises(SettingsError, match="checkpoint_frozen=False is not a setting here"):
+            subject(PLAIN, checkpoint_frozen=False)
+        return
+    trials.start(subject(PLAIN, checkpoint_frozen=False)).rows(1)
+    (weights,) = checkpoint.read(saved := trials.save())["models"]
+    assert [name[-6:] for name in weights] == [*["weight", "0.bias"], "weight", "4.bias", "frozen"]
+    toys.assert_close(after(trials.start(subject(PLAIN), saved), 2), oracle([0.05] * 9))
 
 
 def test_warm_equals_cold(trials, subject):

@@ -1,6 +1,7 @@
 """Recovery's state machine, and the session that carries it out, with no process at all."""
 
 import pickle
+import types
 
 import pytest
 from hypothesis import given
@@ -88,7 +89,7 @@ class ImaginaryPool:
 @given(st.lists(st.integers(0, 2), max_size=6), st.sets(st.integers(1, 20)), st.booleans())
 def test_each_call_counts_once_or_the_session_ends(retries, deaths, can_salvage):
     pool = ImaginaryPool(deaths, can_salvage)
-    session = Session(pool, spec=None)
+    session = Session(pool, spec=types.SimpleNamespace(is_sharded=False))
     for number, most in enumerate(retries):
         calls = pool.calls
         try:

@@ -158,6 +158,24 @@ def test_frozen_parameters_stay_and_may_thaw(trainer, way):
     weights(run)
 
 
+class ThawsInLoss(TrainingOperator):
+    def compute_loss(self, batch):
+        self.model.requires_grad_(True)
+        return super().compute_loss(batch)
+
+
+class ThawsInOwnStep(ThawsInLoss, ScaledStep):
+    pass
+
+
+@pytest.mark.parametrize("way", [{}, BUCKETS, {"training_operator_cls": ThawsInOwnStep}])
+def test_a_parameter_may_thaw_in_the_middle_of_a_step(trainer, way):
+    way = {"training_operator_cls": ThawsInLoss} | way
+    run = trainer(model_creator=frozen_start, **way, **PLAIN)
+    run.train()
+    assert_close(run, plain_training())
+
+
 class Routed(nn.Module):
     """Few samples take the rare branch, and none the idle one."""
 

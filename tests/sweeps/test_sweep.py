@@ -102,6 +102,22 @@ def test_killed_twice_and_extended_equals_unbroken(small_ray, tmp_path):
     assert torch.equal(*(toys.flat(each.best_model(toys.mlp)) for each in (broken, unbroken)))
 
 
+@pytest.mark.parametrize("iteration", [1, 3])
+def test_a_coordinator_that_dies_in_a_save_doubles_no_row(small_ray, tmp_path, iteration):
+    class Mortal(quick()):
+        def save_checkpoint(self, folder):
+            if self.iteration == iteration and not (proof := tmp_path / "killed").exists():
+                proof.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            super().save_checkpoint(folder)
+
+    call = {"path": tmp_path / "sweep", "metric": "val_loss", "max_failures": 1}
+    experiment = sweep(Mortal, {"lr": 0.1}, max_iterations=4, **call)
+    assert (tmp_path / "killed").exists()
+    assert experiment.history["training_iteration"].tolist() == [1, 2, 3, 4]
+    assert len(experiment.lineage(experiment.trials["trial_id"][0])) == 4
+
+
 def test_what_is_kept_and_what_a_second_call_does(small_ray, tmp_path):
     def kept():
         return sorted(f"{p.parent.name[-1]}:{p.name[-1]}" for p in tmp_path.glob("*/checkpoint_*"))

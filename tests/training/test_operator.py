@@ -139,6 +139,7 @@ def test_no_step_waits_for_the_device_to_read_its_loss(trainer):
     class Counting(TrainingOperator):
         def setup(self, config):
             self.reads = []
+            torch.Tensor.is_cpu = False  # A CPU's tensor is read at once, which is no wait.
             for name in ("item", "tolist", "__float__", "__bool__", "cpu"):
                 original = getattr(torch.Tensor, name)
 

@@ -2,8 +2,10 @@
 
 import copy
 import json
+import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -113,6 +115,39 @@ def test_rows_after_a_retry(small_ray, tmp_path):
     (frame,) = analysis.trial_dataframes.values()
     assert frame["training_iteration"].tolist() == [1, 2, 3, 4, 5, 5, 6]
     assert analysis.trials[0].latest_checkpoint_result.metrics["training_iteration"] == 4
+
+
+@BOTH
+def test_a_retry_keeps_its_place_at_the_barrier(small_ray, tmp_path, trainable, fixed):
+    judged = []
+
+    class Watching(tune.schedulers.PopulationBasedTraining):
+        def _quantiles(self):
+            judged.append([state.last_train_time for state in self._trial_state.values()])
+            return [], []
+
+    class FailingOnce(trainable):
+        def step(self):
+            if self.iteration == 2 and not (proof := tmp_path / "failed").exists():
+                proof.touch()
+                raise RuntimeError("once")
+            return super().step()
+
+    options = {"num_samples": 2, "max_failures": 1, "scheduler": pbt(Watching, synch=True)}
+    sweeps.run(FailingOnce, tmp_path, 7, **options)
+    assert (judged == [[2, 2], [4, 4], [6, 6]]) == fixed
+
+
+@BOTH
+def test_a_trial_is_retried_if_its_warm_actor_dies(small_ray, tmp_path, trainable, fixed):
+    class Mortal(trainable):
+        def reset_config(self, new_config):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    options = {"num_samples": 2, "max_failures": 1, "raise_on_failed_trial": False}
+    analysis = sweeps.run(tune.with_resources(Mortal, {"cpu": 2}), tmp_path, 2, **options)
+    assert sum(trial.num_failures for trial in analysis.trials) == (1 if fixed else 2)
+    assert ({trial.status for trial in analysis.trials} == {"TERMINATED"}) == fixed
 
 
 @BOTH
@@ -348,14 +383,15 @@ def test_a_renamed_sweep_goes_on_in_its_new_folder(small_ray, tmp_path, trainabl
 
 
 @BOTH
-def test_new_and_reused_actors_learn_the_sweeps_metrics(small_ray, tmp_path, trainable, fixed):
+def test_new_and_reused_actors_learn_metrics_and_limit(small_ray, tmp_path, trainable, fixed):
     class Asking(trainable):
         def step(self):
-            return {"score": 1, "other": 1, "told": storage_of(self).sweep_metrics}
+            return {"score": 1, "other": 1, "told": storage_of(self)[-2:]}
 
     options = {"scheduler": tune.schedulers.ASHAScheduler(metric="other", mode="max")}
     analysis = sweeps.run(Asking, tmp_path, 1, num_samples=2, max_concurrent_trials=1, **options)
-    assert [each.last_result["told"] for each in analysis.trials] == [("other",) * fixed] * 2
+    told = (("other",), 1) if fixed else ((), float("inf"))
+    assert [each.last_result["told"] for each in analysis.trials] == [told] * 2
 
 
 class Changed:
@@ -390,10 +426,11 @@ def test_importing_patches_nothing_and_binding_only_what_a_restore_needs():
 
 
 def test_private_names_of_rays_are_in_one_folder():
-    names = ("._storage", "._internal", "ray._", "controller._", "trial._")
+    names = ("._storage", "._internal", "ray._", "controller._", "trial._", "._logical")
     users = {
-        file.parent.name
+        "patches" if file.parent.name == "patches" else file.name
         for file in Path(ROOT, "tune_sgd").rglob("*.py")
         if any(name in file.read_text() for name in names)
     }
-    assert users == {"patches"}
+    # Those of Ray Data are needed in replicas, which never import Tune.
+    assert users == {"patches", "data_tasks.py", "ray_rows.py"}

@@ -99,6 +99,21 @@ def test_stock_pbt_with_everything_in_the_config(small_ray, tmp_path):
         assert loss == pytest.approx(trial.last_result["val_loss"], abs=1e-6)
 
 
+def test_sharded_trials_pause_and_exploit_as_whole_ones_do(big_ray, tmp_path):
+    def scores(strategy):
+        random.seed(0)
+        np.random.seed(0)
+        mutations = {"lr": tune.loguniform(0.01, 0.05)}
+        pbt = PopulationBasedTraining(hyperparam_mutations=mutations, synch=True)
+        trainable = sweeps.trainable(strategy=strategy, num_workers=2, coordinator_cpus=7)
+        options = {"config": {"lr": tune.grid_search([1e-4, 0.02])}, "scheduler": pbt, **GOAL}
+        analysis = sweeps.run(trainable, tmp_path / strategy, 3, **options)
+        assert exploits(tmp_path / strategy)
+        return [row[key] for row in rows_of(analysis) for key in ("lr", "val_loss")]
+
+    assert scores("fsdp") == pytest.approx(scores("ddp"), rel=1e-4)
+
+
 def test_stock_synchronous_pbt_and_its_replay(small_ray, tmp_path):
     pbt = schedulers.PopulationBasedTraining(
         "training_iteration",

@@ -189,7 +189,7 @@ def test_a_subclass_and_with_parameters_hold_on_a_reused_actor(small_ray, tmp_pa
         def setup(self, config, **parameters):
             super().setup({"lr": 10 ** config["log_lr"]}, **parameters)
 
-    trainable = tune.with_parameters(Logarithmic, data=toys.points(9))
+    trainable = tune.with_parameters(Logarithmic, data=toys.points(9), max_workers="my own")
     config = {"log_lr": tune.grid_search([-1, -3])}
     rows = sweeps.run(
         trainable, tmp_path, 1, config=config, max_concurrent_trials=1

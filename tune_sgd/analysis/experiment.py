@@ -213,6 +213,12 @@ class Experiment:
 
         return plots.time_spent(self._sweep.time_spent())
 
+    def plot_workers(self) -> Figure:
+        """How many workers and trials were busy over time."""
+        from tune_sgd.analysis import plots
+
+        return plots.workers(self._sweep.workers_in_use())
+
     def _best(self, goal: Goal, needs_checkpoint: bool = True) -> tuple[int, Checkpoint | None]:
         row, checkpoint, caveat = self._sweep.best_saved(goal)
         if checkpoint is None and needs_checkpoint:

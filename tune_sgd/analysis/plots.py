@@ -143,6 +143,19 @@ def time_spent(seconds: Mapping[str, float]) -> Figure:
     )
 
 
+def workers(use: pd.DataFrame) -> Figure:
+    figure, (axes,) = _panels(1, height=2.4)
+    width = use.index[1] if len(use) > 1 else 1
+    edges = np.arange(len(use) + 1) * width
+    unit, seconds = ("seconds", 1) if edges[-1] < 300 else ("minutes", 60)
+    axes.stairs(use["workers"], edges / seconds, fill=True, color=_LEADERS[0], label="workers")
+    axes.stairs(use["trials"], edges / seconds, color=_LEADERS[1], linewidth=1.6, label="trials")
+    axes.set(xlabel=unit, ylabel="busy")
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    return figure
+
+
 def _bars(names: list[str], values: list[float], labels: list[str], best: int) -> Figure:
     figure, (axes,) = _panels(1, height=0.4 + 0.3 * len(names))
     colours = [_LEADERS[0] if place == best else _GREY for place in range(len(names))]

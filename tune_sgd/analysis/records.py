@@ -54,13 +54,20 @@ def read_records(folder: Folder) -> Records:
     rows: list[dict[str, Any]] = []
     total = 0
     for trial in sorted(folder.trials, key=lambda t: t.state.get("trial_id", t.name)):
-        attempt, saved = None, {}
+        attempt: Attempt | None = None
+        stint, saved = "", {}
         for line in lines_of(folder, trial):
             event = line.get(history.EVENT)
             if event == "start":
                 config, parent = history.decode(line["config"]), origin_of(line["parent"])
-                attempt = Attempt(line["trial_id"], config, parent, total)
-                records.attempts[line["stint"]] = attempt
+                # By their text, since a config may hold arrays.
+                if folder.has_ledger and attempt and repr(attempt.config) == repr(config):
+                    own = rows[len(rows) - attempt.count :]
+                    repeated = _count_repeated(own, attempt, stint, parent)
+                    del rows[len(rows) - repeated :]
+                    attempt.count, total = attempt.count - repeated, total - repeated
+                attempt, stint = Attempt(line["trial_id"], config, parent, total), line["stint"]
+                records.attempts[stint] = attempt
             elif event == "checkpoint":
                 saved[line["name"]] = origin_of(line["of"])
                 records.saving_s += line["time_s"]
@@ -81,6 +88,15 @@ def read_records(folder: Folder) -> Records:
         chunks.append(pd.DataFrame(rows))
     records.history = _assemble(chunks, list(records.attempts.values()))
     return records
+
+
+def _count_repeated(
+    rows: list[dict[str, Any]], attempt: Attempt, stint: str, restart: Origin | None
+) -> int:
+    """How many of an attempt's last rows are reported again by a retry from `restart`."""
+    if restart is not None and restart[0] == stint:
+        return sum(row["training_iteration"] > restart[1] for row in rows)
+    return len(rows) if restart == attempt.parent else 0
 
 
 def origin_of(record: dict[str, Any] | None) -> Origin | None:

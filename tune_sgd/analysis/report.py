@@ -169,6 +169,9 @@ def _figures(sweep: Sweep, goal: Goal) -> list[tuple[str, str, str]]:
             note = f"Shares of the variance of {shares.name}, before any trial was stopped."
             figures.append(("Importances", note, plots.importances(shares)))
     figures.append(("Time", "Summed over all trials.", plots.time_spent(sweep.time_spent())))
+    if len(use := sweep.workers_in_use()) > 1:
+        note = "Those that were in an iteration. Start-up, saving and pauses count as idle."
+        figures.append(("Workers", note, plots.workers(use)))
     return [(title, note, _png(figure)) for title, note, figure in figures]
 
 

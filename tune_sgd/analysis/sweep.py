@@ -17,6 +17,7 @@ from tune_sgd.files import is_whole_checkpoint
 from tune_sgd.metrics import mode_by_name
 
 _BOOKKEEPING = ("pid", "timestamp", "iterations_since_restore", "time_since_restore", "seed")
+_MOST_BINS = 200
 
 
 class Goal(NamedTuple):
@@ -173,6 +174,27 @@ class Sweep:
             numbers += range(row, attempt.first - 1, -1)
             row = self.parent_row(attempt)
         return self.rows.iloc[numbers[::-1]].reset_index(drop=True)
+
+    def workers_in_use(self) -> pd.DataFrame:
+        """The mean number of busy `workers` and `trials`, by the second at which a bin begins."""
+        rows = self.rows.reindex(columns=["timestamp", "time_this_iter_s", "num_workers"]).dropna()
+        ends, seconds, workers = rows.to_numpy(float).T
+        # Tune stamps a result with the whole second in which it came.
+        ends, seconds = ends + 0.5, np.maximum(seconds, 1e-6)
+        first = np.floor((ends - seconds).min()) if len(rows) else 0.0
+        span = ends.max(initial=first) - first
+        width = max(1.0, np.ceil(span / _MOST_BINS))
+        edges = np.arange(0, span + width, width)
+        moments = np.concatenate([ends - seconds, ends]) - first
+        order = np.argsort(moments)
+
+        def mean_of(counts: np.ndarray) -> np.ndarray:
+            levels = np.cumsum(np.concatenate([counts, -counts])[order])
+            work = np.cumsum(np.append(0, levels[:-1] * np.diff(moments[order])))
+            return np.diff(np.interp(edges, moments[order], work)) / width if len(rows) else counts
+
+        means = {"workers": mean_of(workers), "trials": mean_of(np.ones_like(workers))}
+        return pd.DataFrame(means, index=edges[:-1])
 
     def time_spent(self) -> dict[str, float]:
         rows = self.rows

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from tune_sgd import dtensors
 from tune_sgd.configs import AttrDict, has_attribute_access, is_library_list
 from tune_sgd.errors import CheckpointError, warn
 
@@ -38,6 +39,13 @@ def encode(value: Any, where: str, exact: bool = False) -> Any:
     if isinstance(value, np.generic) and value.dtype.kind in "biufcU":
         is_plain = kind is np.float64 and not exact
         return value.item() if is_plain else (TAG, "numpy", value.dtype.str, value.item())
+    if dtensors.is_sharded(value):
+        if exact:
+            raise CheckpointError(
+                f"{where} is a tensor that strategy='fsdp' has sharded. Keep its full_tensor(), or "
+                "keep a copy of the weights in a second model"
+            )
+        return value.detach()
     if isinstance(value, torch.Tensor):
         form = not value.is_cpu, value.requires_grad, isinstance(value, nn.Parameter)
         stored = value.detach().cpu()

@@ -3,16 +3,18 @@
 import io
 import os
 import pickle
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import IO, Any
 
 import torch
 
+from tune_sgd.checkpoint import frozen
 from tune_sgd.checkpoint.encoding import has_tags
 from tune_sgd.errors import CheckpointError
 
 FORMAT_KEY = "tune_sgd_format"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 COMMON_FIELDS = ("models", "seed", "config", "config_omitted", "diverged", "metric_keys")
 
 #: What format 2 adds, beside tagged values. A file that needs neither is still of format 1.
@@ -32,12 +34,18 @@ def with_lowest_format(state: dict[str, Any]) -> dict[str, Any]:
     """The state with the lowest format number that describes it, so that most readers take it."""
     state = {key: value for key, value in state.items() if key not in NEWER_FIELDS or value}
     is_newer = has_tags(state) or any(key in state for key in NEWER_FIELDS)
-    return state | {FORMAT_KEY: FORMAT_VERSION if is_newer else 1}
+    return state | {FORMAT_KEY: 3 if frozen.is_left_out_of(state) else 2 if is_newer else 1}
 
 
 def write(state: Mapping[str, Any], target: str | IO[bytes]) -> None:
-    try:
+    with writing():
         torch.save(state, target)
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"writing failed, as it does on a full disk ({error})") from error
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from tune_sgd import meta_init
 from tune_sgd.checkpoint.encoding import decode
 from tune_sgd.checkpoint.file import read
 from tune_sgd.checkpoint.weights import check_weights, load_weights
@@ -60,11 +61,13 @@ def build_model(model_creator: Creator, state: Mapping[str, Any], config: dict[s
     # Seeded as it was in training, for random tensors that a model keeps outside its state.
     with isolated_rng(state["seed"]):
         built = model_creator(config)
-    if not isinstance(built, nn.Module):
-        built = getattr(built, "model", built)  # A trainer, from the creator that trials use.
-    models = list(built) if isinstance(built, list | tuple) else [built]
-    if not all(isinstance(model, nn.Module) for model in models):
-        raise CheckpointError(f"model_creator returned a {type(built).__name__}, not a module")
+        if not isinstance(built, nn.Module):
+            built = getattr(built, "model", built)  # A trainer, from the creator that trials use.
+        models = list(built) if isinstance(built, list | tuple) else [built]
+        if not all(isinstance(model, nn.Module) for model in models):
+            raise CheckpointError(f"model_creator returned a {type(built).__name__}, not a module")
+        for model in models:
+            meta_init.materialize(model)
     weights = state.get("inference") or state["models"]
     check_weights(models, weights, state.get("changed_buffers", ()))
     load_weights(models, weights, state.get("changed_buffers", ()))

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from tune_sgd import dtensors
+from tune_sgd.checkpoint import frozen
 from tune_sgd.checkpoint.encoding import decode, encode
 from tune_sgd.errors import CheckpointError
 
@@ -17,9 +19,22 @@ def bare_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def weights_of(model: nn.Module) -> dict[str, Any]:
-    weights = {bare_name(key): value for key, value in model.state_dict().items()}
+def state_of(model: nn.Module, keep_vars: bool = False) -> dict[str, Any]:
+    # Not every module's own `state_dict` takes that keyword.
+    state = model.state_dict(keep_vars=True) if keep_vars else model.state_dict()
+    return {bare_name(key): value for key, value in state.items()}
+
+
+def weights_of(model: nn.Module, built: frozen.Digests | None = None) -> dict[str, Any]:
+    """With the digests of the model as it was `built`, less the frozen weights that match them."""
+    weights = frozen.without_backbone(state_of(model, True), built) if built else state_of(model)
     return dict(encode(weights, "The model's state_dict()"))
+
+
+def has_backbone_of(models: Sequence[nn.Module], saved: Weights) -> bool:
+    """Whether the models hold the very weights that the checkpoint leaves out."""
+    pairs = zip(models, saved, strict=False)
+    return not any(frozen.KEY in w and frozen.differing(state_of(m, True), w) for m, w in pairs)
 
 
 def check_weights(
@@ -32,11 +47,11 @@ def check_weights(
     if len(models) != len(saved):
         raise CheckpointError(f"it holds {len(saved)} models, but this run has {len(models)}")
     for index, (model, weights) in enumerate(zip(models, saved, strict=True)):
-        own = {bare_name(key): value for key, value in model.state_dict().items()}
-        free = _free_buffers(model, index, changed)
-        faults = [f"{key} is missing" for key in own if key not in weights and key not in free]
+        own, free = state_of(model, frozen.KEY in weights), _free_buffers(model, index, changed)
+        names = {key: None for key in (*weights, *weights.get(frozen.KEY, ())) if key != frozen.KEY}
+        faults = [f"{key} is missing" for key in own if key not in names and key not in free]
         faults += [
-            f"{key} is not in the model" for key in weights if key not in own and key not in free
+            f"{key} is not in the model" for key in names if key not in own and key not in free
         ]
         for key in (key for key in own if key not in free):
             if (
@@ -49,6 +64,12 @@ def check_weights(
             raise CheckpointError(
                 f"it is of another architecture ({'; '.join(faults[:3])}{more}). Use the "
                 "model_creator and config that it was saved with"
+            )
+        if others := frozen.differing(own, weights):
+            raise CheckpointError(
+                f"it leaves out its frozen weights, and {len(others)} of them are not as they were "
+                f"built then, starting with {others[0]}. Build the model on the same backbone: the "
+                "same pretrained files, dtype and random draws"
             )
 
 
@@ -63,9 +84,12 @@ def load_weights(
             )
         # Filled in place, since it carries the versions that modules read as they load.
         state = model.state_dict()
-        for key in state:
+        for key in (key for key in state if bare_name(key) not in weights.get(frozen.KEY, ())):
             value = weights[bare_name(key)]
-            state[key] = value if isinstance(value, torch.Tensor) else decode(value, state[key])
+            if dtensors.is_sharded(own := state[key]):
+                dtensors.local(own).copy_(dtensors.own_rows(value, own))
+            else:
+                state[key] = value if isinstance(value, torch.Tensor) else decode(value, own)
         model.load_state_dict(state)
 
 

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from tune_sgd import dtensors
 from tune_sgd.configs import Path, copy_groups, leaves
+from tune_sgd.data.ray_rows import is_ray_dataset
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.guarded_config import GuardedConfig
@@ -90,7 +92,7 @@ def _create(creator: Callable[..., Any], config: dict[str, Any], seed: int) -> D
             hint = "Wrap a generator in an IterableDataset, which can be read in every epoch."
         raise SettingsError(
             f"data_creator returned ({found}). Expected train or (train, validation), each a "
-            f"Dataset, IterableDataset or DataLoader. {hint}"
+            f"Dataset, IterableDataset, DataLoader or ray.data.Dataset. {hint}"
         )
     return Data(parts[0], parts[1] if len(parts) == 2 else None, additions)
 
@@ -111,7 +113,7 @@ def unshare(model: Any, parts: list[Any]) -> None:
     """Gives a model its own copy of each weight that it took from a dataset's tensors."""
     spans = [_span(values) for values in arrays_in(parts)]
     for tensor in (*model.parameters(), *model.buffers()):
-        if any(start <= _span(tensor)[0] < stop for start, stop in spans):
+        if any(start <= _span(dtensors.local(tensor))[0] < stop for start, stop in spans):
             tensor.data = tensor.data.clone()
 
 
@@ -154,7 +156,7 @@ def _span(values: Any) -> tuple[int, int]:
 
 
 def _is_torch_data(value: Any) -> bool:
-    return isinstance(value, Dataset | DataLoader)
+    return isinstance(value, Dataset | DataLoader) or is_ray_dataset(value)
 
 
 def is_data(value: Any) -> bool:

@@ -13,7 +13,7 @@ from tune_sgd.data.batches import to_device
 from tune_sgd.data.order import epoch_order
 from tune_sgd.data.pickling import PicklesByValue
 from tune_sgd.data.source import Source
-from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch
+from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch, together
 from tune_sgd.seeding import derive_seed, seed_all
 
 
@@ -21,6 +21,8 @@ class _Request(NamedTuple):
     keys: Sequence[Any]
     seed_parts: tuple[int, ...]
     local: LocalBatch
+    #: Under `virtual_workers`, each virtual rank's request.
+    parts: Sequence["_Request"] = ()
 
 
 class _Fetcher(PicklesByValue, Dataset[LocalBatch]):
@@ -43,6 +45,8 @@ class _Fetcher(PicklesByValue, Dataset[LocalBatch]):
         return rows if self._in_loader else torch.from_numpy(rows)
 
     def __getitem__(self, request: _Request) -> LocalBatch:
+        if request.parts:
+            return LocalBatch([self[part] for part in request.parts], *request.local[1:])
         return LocalBatch(self._load(request) if request.local.size else None, *request.local[1:])
 
     def _load(self, request: _Request) -> Any:
@@ -95,12 +99,19 @@ class IndexedReader:
 
     def plan(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[_Request]:
         keys, bounds = self._bounds(seed, epoch, cursor)
-        for start, stop in itertools.pairwise(bounds):
-            part, samples = self._splitter.cut(stop - start, start)
+
+        def request(start: int, stop: int, splitter: BatchSplitter, rank: int) -> _Request:
+            part, samples = splitter.cut(stop - start, start)
             last = stop == bounds[-1]
             local = LocalBatch(None, len(part), samples, stop - start, last, Cursor((stop,)))
             own = keys[start + part.start : start + part.stop]
-            yield _Request(own, (seed, epoch, start, self._rank), local)
+            return _Request(own, (seed, epoch, start, rank), local)
+
+        for start, stop in itertools.pairwise(bounds):
+            if parts := [request(start, stop, each, each.rank) for each in self._splitter.virtual]:
+                yield _Request((), (), together([part.local for part in parts]), parts)
+            else:
+                yield request(start, stop, self._splitter, self._rank)
 
     def _bounds(self, seed: int, epoch: int, cursor: Cursor) -> tuple[Sequence[Any], list[int]]:
         """The epoch's keys, and the offsets that bound each batch from `cursor` on."""

@@ -12,8 +12,10 @@ from torch.utils.data import RandomSampler, TensorDataset
 from tune_sgd.data.creation import Data, is_data
 from tune_sgd.data.indexed import IndexedReader
 from tune_sgd.data.order import repeatable_order
+from tune_sgd.data.ray_rows import RayRows
+from tune_sgd.data.scatter import ScatterReader
 from tune_sgd.data.source import Source, describe
-from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch
+from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch, even_parts
 from tune_sgd.data.stream import StreamReader
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
@@ -32,6 +34,7 @@ class ShardedLoader:
         seed: int,
         least: int,
         splitter: BatchSplitter | None = None,
+        virtual_workers: int | None = None,
     ) -> None:
         self.source = source
         #: Whether each rank has data of its own, instead of a part of every global batch.
@@ -42,8 +45,18 @@ class ShardedLoader:
         splitter = splitter or BatchSplitter(
             *(comm.rank, comm.size, least, *manner) if shard else ()
         )
+        if virtual_workers:
+            own = even_parts(virtual_workers, comm.size)[comm.rank]
+            splitter = dataclasses.replace(splitter, ranks=virtual_workers, virtual_ranks=own)
+        #: Empty without `virtual_workers`.
+        self.virtual_ranks = splitter.virtual_ranks
+        self._rank = comm.rank
         kind = StreamReader if self._is_stream else IndexedReader
-        self._reader = kind(source, splitter, comm.rank)
+        #: Set for a Ray Dataset, whose batches are collective.
+        self.scatter: ScatterReader | None = None
+        if isinstance(source.dataset, RayRows):
+            self.scatter = ScatterReader(source, splitter, comm if shard else None)
+        self._reader = self.scatter or kind(source, splitter, comm.rank)
         self._indexed = self._reader if isinstance(self._reader, IndexedReader) else None
         #: The whole data, if it is plain tensors.
         self.tensors = self._indexed and self._indexed.tensors
@@ -62,6 +75,12 @@ class ShardedLoader:
             self._epoch = self.read(epoch, cursor)
         return next(self._epoch, None)
 
+    def parts_of(self, local: LocalBatch) -> list[tuple[int, LocalBatch]]:
+        """The ranks that this replica runs, real or virtual, each with its part of a batch."""
+        if self.virtual_ranks:
+            return list(zip(self.virtual_ranks, local.batch, strict=True))
+        return [(self._rank, local)]
+
     def close_epoch(self) -> None:
         self._epoch = None
 
@@ -71,15 +90,29 @@ class ShardedLoader:
         if self._indexed:
             self._indexed.restart()
 
+    def attach(self, comm: Communicator) -> None:
+        """Goes on in a new group of the same ranks."""
+        if self.scatter and self.scatter.comm:
+            self.scatter.comm = comm
+
+    def check_growth(self, most: int | None, workers: int) -> None:
+        """`most` is the setting `max_workers`."""
+        if self.scatter and self.source.dataset.is_lazy and (most or 0) > workers:
+            raise SettingsError(
+                "max_workers would borrow the idle CPUs that a Ray Dataset's tasks run on. Leave "
+                "it out, or call materialize() on the dataset before the sweep."
+            )
+
     def count(self, epoch: int, cursor: Cursor) -> int | None:
         """The global batches left in the epoch, if this rank can tell."""
         indexed = None if self.per_rank else self._indexed
         return indexed.count(self._seed, epoch, cursor) if indexed else None
 
     def count_shares(self, most: int | None) -> int | None:
-        """How many of an epoch's first `most` batches have samples for this rank."""
-        shares = self.shares(most)
-        return None if shares is None else sum(bool(local.samples) for local in shares)
+        """How many parts with samples this replica gets of an epoch's first `most` batches."""
+        if (shares := self.shares(most)) is None:
+            return None
+        return sum(bool(part.samples) for local in shares for _, part in self.parts_of(local))
 
     def shares(self, most: int | None = None) -> list[LocalBatch] | None:
         """This rank's parts of an epoch's first batches, without their data. None for a stream."""
@@ -90,7 +123,7 @@ class ShardedLoader:
 
     def check_alike(self, local: LocalBatch | None, comm: Communicator) -> None:
         """Collective for a stream: raises unless every rank cut `local` from the same batch."""
-        if self.per_rank or not self._is_stream:
+        if self.per_rank or self.scatter or not self._is_stream:
             return
         seen = None if local is None else (local.total, local.last, local.fingerprint)
         if len(set(comm.gather(seen))) > 1:
@@ -103,7 +136,8 @@ class ShardedLoader:
     def padding_batch(self) -> LocalBatch:
         """A batch to repeat at weight 0 while other ranks still have data."""
         if self._padding is None:
-            first = next(self.read(0, Cursor()), None)
+            alone = self.scatter and self.scatter.read(self._seed, 0, Cursor(), alone=True)
+            first = next(alone or self.read(0, Cursor()), None)
             if first is None:
                 raise self.empty_error()
             self._padding = first._replace(samples=0, last=True)
@@ -114,12 +148,12 @@ class ShardedLoader:
         if self._padding is None:
             self.stop_subprocesses()
         with isolated_rng():
-            return self.padding_batch().batch
+            return self.parts_of(self.padding_batch())[0][1].batch
 
     def empty_error(self) -> SettingsError:
         if self.source.drop_last:
             fix = f"With drop_last=True it needs batch_size={self.source.batch_size} samples."
-        elif self._is_stream:
+        elif self._is_stream and not self.scatter:
             fix = "An IterableDataset must start again on every call of __iter__."
         else:
             fix = "It must have at least one sample."
@@ -147,6 +181,7 @@ def loader_for(
     settings: DataSettings,
     options: Mapping[str, Any],
     comm: Communicator,
+    virtual_workers: int | None = None,
 ) -> ShardedLoader:
     """Collective. For "test" or "prediction" data, of which every sample is read, in its order."""
     data = TensorDataset(data) if isinstance(data, torch.Tensor) else data
@@ -166,7 +201,7 @@ def loader_for(
     source = dataclasses.replace(
         source, sampler=sampler, drop_last=False, process_options=process_options
     )
-    return ShardedLoader(source, comm, True, settings.data_seed, 1)
+    return ShardedLoader(source, comm, True, settings.data_seed, 1, None, virtual_workers)
 
 
 def make_loaders(
@@ -176,13 +211,15 @@ def make_loaders(
     comm: Communicator,
     seed: int,
     least: int,
+    virtual_workers: int | None = None,
 ) -> tuple[ShardedLoader, ShardedLoader | None]:
     """Collective. For training and validation. `least` is the smallest local training batch."""
     source = describe(data.train, "training", settings, options, comm.rank, comm.size)
-    train = ShardedLoader(source, comm, settings.shard_data, seed, least)
+    shard = settings.shard_data
+    train = ShardedLoader(source, comm, shard, seed, least, None, virtual_workers)
     if data.validation is None:
         return train, None
     settings = dataclasses.replace(settings, batch_size=train.batch_size)
     source = describe(data.validation, "validation", settings, options, comm.rank, comm.size)
     # Seeded by data_seed, so that every trial is scored on the same samples.
-    return train, ShardedLoader(source, comm, settings.shard_data, settings.data_seed, 1)
+    return train, ShardedLoader(source, comm, shard, settings.data_seed, 1, None, virtual_workers)

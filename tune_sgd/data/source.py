@@ -18,6 +18,7 @@ from torch.utils.data import (
 )
 
 from tune_sgd.data.pickling import Pickled, PicklesByValue
+from tune_sgd.data.ray_rows import RayRows, is_ray_dataset
 from tune_sgd.data.splitting import even_parts
 from tune_sgd.errors import SettingsError
 from tune_sgd.settings.groups import DEFAULT_BATCH_SIZE, DataSettings
@@ -85,6 +86,9 @@ def describe(
     is_loader = isinstance(data, DataLoader)
     dataset = data.dataset if is_loader else data
     options: dict[str, Any] = _options_of(data, role) if is_loader else {"shuffle": training}
+    dataset = RayRows(dataset) if is_ray_dataset(dataset) else dataset
+    if isinstance(dataset, RayRows):
+        options["shuffle"] = training and dataset.shuffles
     if loader_config.keys() & {"shuffle", "sampler", "batch_sampler"}:
         options.update(shuffle=False, sampler=None, batch_sampler=None)
     options.update(loader_config)
@@ -161,7 +165,13 @@ def _check(source: Source, settings: DataSettings, loader_config: Mapping[str, A
     batches = source.batch_sampler
     samplers = [source.sampler, batches, getattr(batches, "sampler", None)]
     asked = [name for name in ("shuffle", "sampler", "batch_sampler") if loader_config.get(name)]
-    if source.is_iterable and asked:
+    if isinstance(source.dataset, RayRows):
+        if {*asked} - {"shuffle"} or source.subprocesses or source.is_prebatched:
+            raise SettingsError(
+                "A Ray Dataset is read by Ray's own tasks, so it takes no sampler and no loader "
+                "subprocesses, and needs a batch_size. Move the work to its map_batches."
+            )
+    elif source.is_iterable and asked:
         raise SettingsError(
             f"dataloader_config has {asked[0]}, but an IterableDataset sets its own order. "
             "Remove it, and shuffle inside the dataset."

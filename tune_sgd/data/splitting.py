@@ -17,7 +17,8 @@ class Cursor(NamedTuple):
 class LocalBatch(NamedTuple):
     """One rank's part of a global batch."""
 
-    #: None if the rank has no share and needs no padding batch.
+    #: None if the rank has no share and needs no padding batch. Under `virtual_workers`, a list
+    #: with the `LocalBatch` of each virtual rank that this replica runs.
     batch: Any
     #: The samples in `batch`.
     size: int
@@ -31,6 +32,12 @@ class LocalBatch(NamedTuple):
     cursor: Cursor
     #: A checksum of a stream's first sample in this batch, which all ranks must agree on.
     fingerprint: int = 0
+
+
+def together(parts: list[LocalBatch]) -> LocalBatch:
+    """The parts of a replica's virtual ranks, as its own part."""
+    size, samples = sum(part.size for part in parts), sum(part.samples for part in parts)
+    return LocalBatch(parts, size, samples, *parts[0][3:])
 
 
 @functools.lru_cache(64)
@@ -51,6 +58,14 @@ class BatchSplitter:
     pads: bool = True
     #: In validation, tiny batches rotate among the ranks: torchmetrics fails on an idle rank.
     rotates: bool = False
+    #: Under `virtual_workers`, the ranks that this replica runs. `ranks` counts virtual ones then.
+    virtual_ranks: range = range(0)
+
+    @functools.cached_property
+    def virtual(self) -> list["BatchSplitter"]:
+        """One for each of them."""
+        manner = self.ranks, self.least, self.pads, self.rotates
+        return [BatchSplitter(rank, *manner) for rank in self.virtual_ranks]
 
     def cut(self, total: int, offset: int = 0) -> tuple[range, int]:
         """The samples that this rank loads from a batch of `total`, and how many of them count.

@@ -11,7 +11,7 @@ from tune_sgd.data.batches import count_samples, fingerprint, slice_batch
 from tune_sgd.data.order import epoch_order
 from tune_sgd.data.pickling import PicklesByValue
 from tune_sgd.data.source import Source
-from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch
+from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch, together
 from tune_sgd.errors import warn
 from tune_sgd.seeding import derive_seed, get_rng_state, seed_all, set_rng_state
 
@@ -74,23 +74,33 @@ class _WorkerStream(PicklesByValue, IterableDataset[Any]):
     def _cut(self, items: list[Any], worker_id: int, read: int) -> LocalBatch:
         seed_parts = (self._seed, self._epoch, worker_id, read)
         checksum = fingerprint(items[0]) if self._splitter.ranks > 1 else 0
-        if self._source.is_prebatched:
-            seed_all(derive_seed("load", *seed_parts))
-            batch = self._source.collate(items[0])
-            total = count_samples(batch)
-            if self._left is not None:
-                if self._left < total:
-                    batch, total = slice_batch(batch, range(self._left), total), self._left
-                self._left -= total
-            part, samples = self._splitter.cut(total, read)
-            if len(part) < total:
-                batch = slice_batch(batch, part, total) if part else None
-        else:
-            seed_all(derive_seed("load", *seed_parts, self._rank))
-            total = len(items)
-            part, samples = self._splitter.cut(total, read)
-            batch = self._source.collate(items[part.start : part.stop]) if part else None
-        return LocalBatch(batch, len(part), samples, total, False, Cursor(), checksum)
+        is_whole = self._source.is_prebatched
+        whole, total = self._whole_batch(items[0], seed_parts) if is_whole else (None, len(items))
+
+        def part_of(splitter: BatchSplitter, rank: int) -> LocalBatch:
+            part, samples = splitter.cut(total, read)
+            if is_whole and len(part) == total:
+                batch = whole
+            elif is_whole:
+                batch = slice_batch(whole, part, total) if part else None
+            else:
+                seed_all(derive_seed("load", *seed_parts, rank))
+                batch = self._source.collate(items[part.start : part.stop]) if part else None
+            return LocalBatch(batch, len(part), samples, total, False, Cursor(), checksum)
+
+        parts = [part_of(each, each.rank) for each in self._splitter.virtual]
+        return together(parts) if parts else part_of(self._splitter, self._rank)
+
+    def _whole_batch(self, item: Any, seed_parts: tuple[int, ...]) -> tuple[Any, int]:
+        """An item that is a global batch, and its length."""
+        seed_all(derive_seed("load", *seed_parts))
+        batch = self._source.collate(item)
+        total = count_samples(batch)
+        if self._left is not None:
+            if self._left < total:
+                batch, total = slice_batch(batch, range(self._left), total), self._left
+            self._left -= total
+        return batch, total
 
 
 class StreamReader:

@@ -53,6 +53,18 @@ class Communicator:
         dist.gather_object(value, values, dst=0, group=self.control)
         return values
 
+    def scatter(self, values: Sequence[Any] | None) -> Any:
+        """This rank's item of rank 0's `values`."""
+        own: list[Any] = list(values or [None])[:1]
+        if self.size > 1:
+            others = None if values is None else [None, *values[1:]]
+            dist.scatter_object_list(received := [None], others, src=0, group=self.control)
+            own = own if self.rank == 0 else received
+        return own[0]
+
+    def idle(self) -> None:
+        """Every rank calls it where it has stopped running the model, and others may not have."""
+
     def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
         """Gives every rank the values that rank 0 has."""
         if self.size == 1:

@@ -13,7 +13,7 @@ from tune_sgd.distributed.rank_info import RankInfo
 from tune_sgd.errors import SettingsError
 from tune_sgd.runners.framework.wrapping import replaced
 from tune_sgd.settings.checks import refuse
-from tune_sgd.settings.groups import PoolSettings
+from tune_sgd.settings.spec import RunSpec
 
 _ONE_MODEL_EACH = "Each replica of a trial holds the whole model. Leave it out."
 _REFUSED = {
@@ -30,7 +30,7 @@ def construct(
     creator: Callable[[dict[str, Any]], Any],
     config: dict[str, Any],
     comm: Communicator,
-    pool: PoolSettings,
+    spec: RunSpec[Any],
 ) -> Any:
     # An actor has these already. A replica in the calling process does not.
     for name, value in RankInfo().environment().items():
@@ -54,7 +54,7 @@ def construct(
             "that has not been trained."
         )
     _check_arguments(trainer.args, on_cpu)
-    _check_trainer(trainer, comm, pool)
+    _check_trainer(trainer, comm, spec)
     args = trainer.args
     # The trial weighs each rank's loss. transformers would multiply some by the worker count.
     args.average_tokens_across_devices = False
@@ -84,8 +84,8 @@ def _check_arguments(args: Any, on_cpu: bool) -> None:
         raise refuse("TrainingArguments' train_sampling_strategy", sampling, fix)
 
 
-def _check_trainer(trainer: Any, comm: Communicator, pool: PoolSettings) -> None:
-    args = trainer.args
+def _check_trainer(trainer: Any, comm: Communicator, spec: RunSpec[Any]) -> None:
+    args, pool, most = trainer.args, spec.pool, spec.settings.max_workers
     if trainer.state.global_step:
         raise SettingsError(
             "trainer_creator has trained its Trainer, so the trial would train it twice. Return it "
@@ -98,10 +98,16 @@ def _check_trainer(trainer: Any, comm: Communicator, pool: PoolSettings) -> None
         )
     if trainer.is_model_parallel:
         raise SettingsError(f"The model has a device_map over several devices. {_ONE_MODEL_EACH}")
-    if (pool.min_workers or pool.num_workers) < pool.num_workers and not splits_batches(trainer):
+    shrinks = (pool.min_workers or pool.num_workers) < pool.num_workers
+    if (shrinks or (most or 0) > max(pool.num_workers, 1)) and not splits_batches(trainer):
+        change = (
+            f"min_workers={pool.min_workers} could shrink"
+            if shrinks
+            else f"max_workers={most} could grow"
+        )
         raise SettingsError(
-            f"min_workers={pool.min_workers} could shrink the global batch, since the batch size "
-            "is per device. Make it global with accelerator_config={'split_batches': True}."
+            f"{change} the global batch, since the batch size is per device. Make it global with "
+            "accelerator_config={'split_batches': True}."
         )
 
 

@@ -37,7 +37,7 @@ class TransformersFit(Fit[TransformersSettings]):
 
     def run(self) -> None:
         creator = self.spec.load_code()["trainer_creator"]
-        trainer = self._trainer = construct(creator, self.config, self.comm, self.spec.pool)
+        trainer = self._trainer = construct(creator, self.config, self.comm, self.spec)
         internals.check(trainer)
         self.seed = trainer.args.seed
         self._logged: dict[str, Any] = {}

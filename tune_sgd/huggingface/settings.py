@@ -1,12 +1,13 @@
 """The transformers runner's settings. They import neither transformers nor torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tune_sgd.runners.framework.settings import FrameworkSettings
 from tune_sgd.settings.checks import function_of
-from tune_sgd.settings.declaration import setting
+from tune_sgd.settings.declaration import borrowed, setting
+from tune_sgd.settings.groups import LoopSettings
 
 
 @dataclass(frozen=True)
@@ -18,3 +19,5 @@ class TransformersSettings(FrameworkSettings):
         None, function_of("config"), code=True, required=True
     )
     """``f(config)``: a ``transformers.Trainer``, or an instance of a subclass."""
+    _: KW_ONLY
+    checkpoint_frozen: bool = borrowed(LoopSettings, "checkpoint_frozen")

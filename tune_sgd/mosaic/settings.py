@@ -16,6 +16,10 @@ def _check_interval(name: str, value: Any) -> str:
     return value
 
 
+def _refuse_growth(name: str, value: Any) -> None:
+    raise refuse(name, value, "Composer's batch is per device, so growing would change it.")
+
+
 @dataclass(frozen=True)
 class ComposerSettings(TrialSettings, ReplicaSettings, RunSettings):
     runner = "tune_sgd.mosaic.runner:ComposerRunner"
@@ -33,4 +37,6 @@ class ComposerSettings(TrialSettings, ReplicaSettings, RunSettings):
     """Whole epochs, or batches as in ``"50ba"``."""
     keep_loggers: bool = setting(False, check_flag)
     """Keeps the Trainer's own loggers and progress bar. Callbacks always stay."""
+    max_workers: int | None = setting(None, _refuse_growth, flat=False)
+    """Refused."""
     num_replicas: int | None = borrowed(PoolSettings, "num_replicas")

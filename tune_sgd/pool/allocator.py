@@ -10,13 +10,15 @@ _OPTIONS = {
     -2: 16 << 20,  # M_TOP_PAD
     -3: 32 << 20,  # M_MMAP_THRESHOLD, at the most that glibc allows.
 }
+#: Under FSDP, whose gathered blocks would otherwise fragment the heap to beyond DDP's size.
+_SHARDED_OPTIONS = {-1: 2 << 20, -2: 128 << 10, -3: 1 << 20}
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(is_sharded: bool = False) -> None:
     """Left alone, glibc hands a step's activations back, and the next step faults them in again."""
     is_tuned = "glibc.malloc" in os.getenv("GLIBC_TUNABLES", "") or any(
         f"MALLOC_{name}_" in os.environ for name in ("TRIM_THRESHOLD", "TOP_PAD", "MMAP_THRESHOLD")
     )
     if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        for option, value in _OPTIONS.items():
+        for option, value in (_SHARDED_OPTIONS if is_sharded else _OPTIONS).items():
             ctypes.CDLL(None).mallopt(option, value)

@@ -2,7 +2,9 @@
 
 import logging
 import math
+import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import ray
 
@@ -18,12 +20,25 @@ def cluster_nodes() -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
+def guard_data_tasks() -> None:
+    """Has Ray Data check each pipeline that this process runs. It imports nothing."""
+    name = "RAY_DATA_EXECUTION_CALLBACKS"
+    ours = "tune_sgd.pool.data_tasks.NeedsFreeCpu,tune_sgd.pool.data_tasks.NeedsSeed"
+    if ours not in (others := os.getenv(name, "")):
+        os.environ[name] = f"{others},{ours}".lstrip(",")
+
+
+def cluster_status() -> Any:
+    """What the autoscaler sees: each node's use, and the requests that wait."""
+    from ray.autoscaler.v2.sdk import get_cluster_status
+
+    return get_cluster_status(ray.get_runtime_context().gcs_address)
+
+
 def may_autoscale() -> bool:
     """Whether a node was started by an autoscaler or by KubeRay, which give it a type or an id."""
     try:
-        from ray.autoscaler.v2.sdk import get_cluster_status
-
-        status = get_cluster_status(ray.get_runtime_context().gcs_address)
+        status = cluster_status()
         return any(
             node.instance_id or node.ray_node_type_name != f"node_{node.node_id}"
             for node in (*status.active_nodes, *status.idle_nodes)
@@ -38,10 +53,10 @@ def fits(
 ) -> bool:
     """Whether a `head` bundle, which may be empty, and `count` bundles of `worker` fit."""
     for home, node in enumerate(nodes):
-        if head and not _times(node, head):
+        if head and not times_it_fits(head, node):
             continue
         rest = {name: amount - head.get(name, 0) for name, amount in node.items()}
-        room = [_times(rest if i == home else other, worker) for i, other in enumerate(nodes)]
+        room = [times_it_fits(worker, rest if i == home else each) for i, each in enumerate(nodes)]
         if strategy == "STRICT_PACK":
             room = [room[home]]
         elif strategy == "STRICT_SPREAD":
@@ -89,5 +104,5 @@ def shortfall(
     return f"num_workers={pool.num_workers} {cause}. {fix[0].upper()}{fix[1:]}."
 
 
-def _times(room: Resources, bundle: Resources) -> int:
+def times_it_fits(bundle: Resources, room: Resources) -> int:
     return min(math.floor(room.get(name, 0) / amount + 1e-9) for name, amount in bundle.items())

@@ -60,6 +60,9 @@ class Reservation:
         self._groups.append(ray.util.placement_group(bundles, strategy="PACK"))
         return [Bundle(self._groups[-1], n // self._replicas_per_bundle) for n in range(replicas)]
 
+    def holds(self, bundle: Bundle) -> bool:
+        return bundle.group in self._groups
+
     def release(self) -> None:
         _remove(self._groups)
 

@@ -36,7 +36,7 @@ class Pool:
             from tune_sgd.pool.launchers.in_process import InProcessLauncher
 
             launcher = InProcessLauncher(self.settings)
-        self._launcher = launcher
+        self.launcher = launcher
         self._runner, self._hook = spec.settings.runner, spec.initialization_hook
         #: The replicas, by rank, and those that are not part of the group yet.
         self._ranks: list[ReplicaHandle] = []
@@ -44,13 +44,51 @@ class Pool:
         self._slots = 0
         self._lost = False
         self._said_fallback = self._is_on_nccl = False
+        #: About how long a replica takes to start.
+        self.start_s = 0.0
         self.grow_to(max(1, self.settings.num_workers))
 
+    @property
+    def size(self) -> int:
+        return len(self._ranks)
+
+    @property
+    def borrowed(self) -> int:
+        """How many of the ranks run outside the reservation."""
+        return sum(handle.is_borrowed for handle in self._ranks)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every reserved replica is in the group."""
+        return self.size - self.borrowed == self._slots
+
     def grow_to(self, count: int) -> None:
-        self._waiting += self._launcher.launch(range(self._slots, count))
+        self._waiting += self.launcher.launch(range(self._slots, count))
         #: `_needed` is the number of ranks that `form` cannot do without.
         self._slots = self._needed = count
         self._formed = False
+
+    def start_outside(self, handle: ReplicaHandle) -> Reply:
+        """Has a borrowed replica do its imports while the group works on."""
+        others = [each.location for each in self._ranks if each.location]
+        return _send(handle, lambda r: r.start_beside(self._runner, self._hook, others, self._cpus))
+
+    def take_in(self, borrowed: list[ReplicaHandle]) -> None:
+        """Makes started replicas the last ranks of the next group."""
+        self._ranks += borrowed
+        self._formed = False
+
+    def let_go(self, keep: int) -> list[ReplicaHandle]:
+        """Takes all but `keep` borrowed replicas out, and returns them. If any, the run ends."""
+        leaving = [handle for handle in self._ranks if handle.is_borrowed][keep:]
+        if leaving:
+            for handle in self._ranks:
+                _send(handle, lambda replica: replica.end_run())
+            self._break()
+            # NCCL leaves a group only together.
+            self._ready([handle.left for handle in self._ranks], watch.GRACE_S)
+            self._ranks = [handle for handle in self._ranks if handle not in leaving]
+        return leaving
 
     def configure(self, settings: PoolSettings) -> None:
         """Takes another trial's settings, for the same resources."""
@@ -82,10 +120,10 @@ class Pool:
 
     def call(self, call: Callable[[Replica], _T]) -> list[_T]:
         """Makes a call on every rank, such as `lambda replica: replica.sees(file)`."""
-        shared, timeout_s = self._launcher.share(record(call)), self.settings.timeout_s
+        shared, timeout_s = self.launcher.share(record(call)), self.settings.timeout_s
         replies = [handle.send(shared) for handle in self._ranks]
         limit = f"timeout_s={timeout_s:g}"
-        watched = self._launcher, self._ranks, replies, self._break, timeout_s, limit
+        watched = self.launcher, self._ranks, replies, self._break, timeout_s, limit
         return watch.collect(*watched, has_watchdog=self._is_on_nccl)
 
     def progress(self) -> tuple[int, int | None] | None:
@@ -97,7 +135,7 @@ class Pool:
 
     def is_beside_caller(self, every_rank: bool) -> bool:
         """Whether rank 0, or every rank, is on this machine."""
-        here, handles = self._launcher.own_node(), self._ranks if every_rank else self._ranks[:1]
+        here, handles = self.launcher.own_node(), self._ranks if every_rank else self._ranks[:1]
         return all(each.location and each.location.node_id == here for each in handles)
 
     def sees(self, file: SeenFile) -> bool:
@@ -122,19 +160,23 @@ class Pool:
         ranks, handles = self._ranks, self._ranks + self._waiting
         self._ranks, self._waiting = [], []
         try:
-            if self._formed and not force and self._launcher.is_running:
+            if self._formed and not force and self.launcher.is_running:
                 self._ready([_send(each, lambda r: r.close()) for each in ranks], _CLOSE_S)
         finally:
-            for handle in handles if self._launcher.is_running else ():
+            for handle in handles if self.launcher.is_running else ():
                 handle.kill()
-            self._launcher.release()
+            self.launcher.release()
+
+    @property
+    def _cpus(self) -> int:
+        return max(1, int(self.settings.resources.get("CPU", 0)))
 
     def _ready(self, replies: Sequence[Reply], wait_s: float) -> list[Reply]:
-        return self._launcher.wait(replies, len(replies), wait_s)
+        return self.launcher.wait(replies, len(replies), wait_s)
 
     def _answer(self, reply: Reply, wait_s: float) -> Any:
         ready = self._ready([reply], wait_s)
-        return self._launcher.result(reply) if ready else Failure("timeout", "It did not answer.")
+        return self.launcher.result(reply) if ready else Failure("timeout", "It did not answer.")
 
     def _break(self) -> None:
         """Has each rank leave the group as soon as its call returns, which unblocks its peers."""
@@ -156,10 +198,11 @@ class Pool:
         for handle in gone:
             handle.kill()
             self._ranks.remove(handle)
-            self._start_replacement(handle.slot)
+            if not handle.is_borrowed:
+                self._start_replacement(handle.slot)
 
     def _start_replacement(self, slot: int) -> None:
-        self._waiting += self._launcher.launch(range(slot, slot + 1))
+        self._waiting += self.launcher.launch(range(slot, slot + 1))
         self._waiting[-1].is_replacement = True
 
     def _renew_replacements(self) -> bool:
@@ -192,16 +235,16 @@ class Pool:
     def _await_room(self, placed: list[Reply], missing: int, deadline: float) -> None:
         def arrived_by(moment: float) -> bool:
             wait_s = min(moment, deadline) - time.monotonic()
-            return len(self._launcher.wait(placed, missing, wait_s)) >= missing
+            return len(self.launcher.wait(placed, missing, wait_s)) >= missing
 
         if arrived_by(time.monotonic() + 2 * ROOM_WAIT_S):
             return
         wanted = f"{missing} replicas of {self.settings.resources}"
-        logger.warning("Waiting for room for %s. %s.", wanted, self._launcher.describe_room())
+        logger.warning("Waiting for room for %s. %s.", wanted, self.launcher.describe_room())
         if not arrived_by(deadline):
             raise ReplicaError(
                 f"No room was found for {wanted} within start_timeout_s="
-                f"{self.settings.start_timeout_s:g}. {self._launcher.describe_room()}. Shut down "
+                f"{self.settings.start_timeout_s:g}. {self.launcher.describe_room()}. Shut down "
                 "what holds the resources, ask for less, or let a recovery go on with fewer by "
                 "min_workers."
             )
@@ -211,7 +254,7 @@ class Pool:
         limit = f"start_timeout_s={settings.start_timeout_s:g}"
 
         def collect(replies: list[Reply]) -> list[Any]:
-            called, launcher = ranks[: len(replies)], self._launcher
+            called, launcher = ranks[: len(replies)], self.launcher
             return watch.collect(launcher, called, replies, self._break, math.inf, limit, deadline)
 
         def start(handle: ReplicaHandle, location: Any) -> Reply:
@@ -219,8 +262,7 @@ class Pool:
                 return _send(handle, lambda replica: replica.leave())
             gpus = visible_gpus(location, locations)
             handle.location, handle.gpus = location, gpus
-            cpus = max(1, int(settings.resources.get("CPU", 0)))
-            return _send(handle, lambda r: r.start(self._runner, self._hook, gpus, cpus))
+            return _send(handle, lambda r: r.start(self._runner, self._hook, gpus, self._cpus))
 
         def join(handle: ReplicaHandle, info: Any) -> Reply:
             return _send(handle, lambda replica: replica.join(dataclasses.replace(info, port=port)))
@@ -231,7 +273,7 @@ class Pool:
         starts = list(map(start, ranks, locations))
         infos = assign_ranks(settings, locations, [handle.gpus or [] for handle in ranks])
         self._is_on_nccl = infos[0].backend == "nccl"
-        collect(starts)
+        self.start_s = max(filter(None, collect(starts)), default=self.start_s)
         address, timeout_s = infos[0].address, settings.start_timeout_s
         (port,) = collect([_send(ranks[0], lambda replica: replica.listen(address, timeout_s))])
         fallback = collect(list(map(join, ranks, infos)))[0]

@@ -6,6 +6,7 @@ It calls no replica. `Session` reports the events and carries out the responses.
 from enum import Enum, auto
 
 from tune_sgd.errors import ReplicaLostError, ReplicaStuckError
+from tune_sgd.pool.spool import Snapshot
 
 
 class State(Enum):
@@ -52,12 +53,12 @@ _TRANSITIONS = {
 
 
 class Recovery:
-    def __init__(self) -> None:
+    def __init__(self, snapshot: Snapshot | None = None) -> None:
         self.state = State.UNBUILT
-        #: A checkpoint's bytes. None stands for a run that has just begun, or is UNSAVED.
-        self.snapshot: bytes | None = None
+        #: None stands for a run that has just begun, or is UNSAVED.
+        self.snapshot = snapshot
 
-    def on(self, event: Event, snapshot: bytes | None = None) -> None:
+    def on(self, event: Event, snapshot: Snapshot | None = None) -> None:
         self.state = _TRANSITIONS[self.state, event]
         if event is Event.SNAPSHOT_TAKEN or self.state is State.UNSAVED:
             self.snapshot = snapshot

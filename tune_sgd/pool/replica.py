@@ -10,6 +10,7 @@ import pkgutil
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,8 @@ from tune_sgd.files import SeenFile
 from tune_sgd.pool.allocator import keep_freed_memory
 from tune_sgd.pool.devices import show_gpus
 from tune_sgd.pool.failure import Failure
-from tune_sgd.pool.ranks import ReplicaLocation
+from tune_sgd.pool.ranks import ReplicaLocation, visible_gpus
+from tune_sgd.pool.spool import InSpool, Spool
 from tune_sgd.serialization import Serialized
 from tune_sgd.settings.spec import RunSpec
 
@@ -38,6 +40,9 @@ class Replica:
         self._gpu = gpu
         self._thread = threading.get_ident()
         self._comm: Communicator | None = None
+        self._was_sharded = False
+        #: A sharded run's checkpoint, on its way to or from another machine.
+        self._spool: Spool | None = None
 
     def run(self, path: tuple[str, ...], *args: Any) -> Any:
         """Makes a `Call`. An error comes back as a `Failure`, since it may not survive pickling."""
@@ -57,7 +62,8 @@ class Replica:
     def locate(self) -> ReplicaLocation:
         return ReplicaLocation("local", LOOPBACK, socket.gethostname(), self._gpu)
 
-    def start(self, runner: str, hook: Serialized | None, gpus: Sequence[str], cpus: int) -> None:
+    def start(self, runner: str, hook: Serialized | None, gpus: Sequence[str], cpus: int) -> float:
+        """Returns the CPU seconds spent so far. The clock would count other starts beside it."""
         # Ray leaves all GPUs visible to an actor that has none.
         show_gpus(gpus)
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(cpus)
@@ -79,6 +85,16 @@ class Replica:
         finally:
             gc.freeze()
             gc.enable()
+        return time.process_time()
+
+    def start_beside(
+        self, runner: str, hook: Serialized | None, others: Sequence[ReplicaLocation], cpus: int
+    ) -> tuple[ReplicaLocation, list[str]]:
+        """Starts in order to join the replicas at `others` later. Returns its place and GPUs."""
+        location = self.locate()
+        gpus = visible_gpus(location, [*others, location])
+        self.start(runner, hook, gpus, cpus)
+        return location, gpus
 
     def listen(self, address: str, timeout_s: float) -> int:
         return self._rendezvous.listen(address, timeout_s)
@@ -104,10 +120,16 @@ class Replica:
             # Gloo has no abort: its sockets close only when the last reference to it is gone.
             gc.collect()
 
-    def build(self, spec: RunSpec[Any], saved: Saved | None) -> None:
+    def build(self, spec: RunSpec[Any], saved: Saved | InSpool | None) -> None:
         self.end_run()
         self._switches.restore()
-        self.runner.set_up(spec, None if saved is None else self.runner.read(saved))
+        if (is_sharded := spec.is_sharded and self.runner.comm.size > 1) != self._was_sharded:
+            keep_freed_memory(is_sharded)
+            self._was_sharded = is_sharded
+        self.runner.set_up(spec, None if saved is None else self._read(saved))
+
+    def load(self, saved: Saved | InSpool) -> None:
+        self.runner.load_state_dict(self._read(saved))
 
     def end_run(self) -> None:
         if hasattr(self, "runner"):
@@ -125,6 +147,19 @@ class Replica:
     def sees(self, file: SeenFile) -> bool:
         return file.is_here()
 
+    def spool(self, chunk: bytes | None = None) -> SeenFile:
+        """Begins a temporary file of this replica's, or adds a chunk to it."""
+        if chunk is None or self._spool is None:
+            self._spool = Spool()
+        self._spool.append(chunk or b"")
+        return SeenFile.at(self._spool.path)
+
+    def unspool(self, offset: int) -> bytes:
+        """That file's chunk at `offset`. Past its end, the file is dropped."""
+        if not (chunk := self._spool.read(offset) if self._spool else b""):
+            self._spool = None
+        return chunk
+
     def progress(self) -> tuple[int, int | None] | None:
         return self.runner.progress() if hasattr(self, "runner") else None
 
@@ -132,6 +167,13 @@ class Replica:
         threads = self._thread, self.runner.loop_thread() if hasattr(self, "runner") else None
         frames = [frame for each in threads if (frame := sys._current_frames().get(each or 0))]
         return "".join(line for frame in frames for line in traceback.format_stack(frame))
+
+    def _read(self, saved: Saved | InSpool) -> dict[str, Any]:
+        spool, self._spool = self._spool, None
+        if isinstance(saved, InSpool):
+            assert spool is not None
+            saved = SeenFile.at(spool.path)
+        return self.runner.read(saved)
 
     def _import(self, runner: str) -> None:
         from tune_sgd.distributed.rendezvous import Rendezvous

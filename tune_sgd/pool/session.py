@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from tune_sgd.errors import CheckpointError, ReplicaLostError, TuneSGDError
 from tune_sgd.files import CHECKPOINT_FILE, SeenFile, replacing
+from tune_sgd.pool import transfer
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.recovery import Event, Recovery, Response, State
+from tune_sgd.pool.spool import InSpool, Snapshot, Spool
 from tune_sgd.settings.spec import RunSpec
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ class Session(Generic[RunnerT]):
     def __init__(self, pool: Pool, spec: RunSpec[Any]) -> None:
         self.pool = pool
         self._closed_by = ""
+        #: How long the last build of a run took.
+        self.build_s = 0.0
         self.begin(spec)
 
     def begin(self, spec: RunSpec[Any]) -> None:
@@ -62,6 +66,9 @@ class Session(Generic[RunnerT]):
 
     def save(self, path: str | os.PathLike[str], durable: bool = True) -> None:
         def write(partial: Path) -> None:
+            if self._is_sharded:
+                transfer.save(self.pool, partial)
+                return
             target = SeenFile.at(partial) if self.pool.is_beside_caller(every_rank=False) else None
             if (saved := self._call(lambda runner: runner.save(target))[0]) is not None:
                 partial.write_bytes(saved)
@@ -74,6 +81,11 @@ class Session(Generic[RunnerT]):
             raise CheckpointError(
                 f"Cannot write {path}: {cause}. Any earlier file there is unchanged."
             ) from error
+
+    def as_bytes(self) -> bytes:
+        """What `save` would write."""
+        saved = self._attempt(self._snapshot)
+        return saved if isinstance(saved, bytes) else saved.path.read_bytes()
 
     def export(self, checkpoint: Path) -> None:
         """Adds the framework's own files to the folder of a checkpoint that was just saved."""
@@ -93,7 +105,7 @@ class Session(Generic[RunnerT]):
             if self._recovery.state is State.UNBUILT:
                 self._build(saved)
             else:
-                self._call(lambda runner: runner.load(saved))
+                self.pool.call(lambda replica: replica.load(saved))
 
         start, setup_s = time.perf_counter(), self._setup_s
         try:
@@ -118,6 +130,24 @@ class Session(Generic[RunnerT]):
         except BaseException as error:
             self.close(force=True, cause=f"an earlier {type(error).__name__}")
             raise
+
+    def regroup(self, change: Callable[[], None]) -> Snapshot | None:
+        """Has `change` add or remove ranks. The next call builds the run from what it returns."""
+        start, recovery = time.perf_counter(), self._recovery
+        if recovery.state is State.UNSAVED:
+            self._attempt(self._take_snapshot)
+        change()
+        recovery.on(Event.RANKS_CHANGED)
+        self._setup_s += time.perf_counter() - start
+        return recovery.snapshot
+
+    def start_anew(self, snapshot: Snapshot) -> None:
+        """Goes back to a snapshot, on new replicas. The session may have been closed."""
+        self.close(force=True)
+        self.pool.launcher.settings = self.pool.settings
+        self.pool = Pool(self.pool.launcher, self.spec)
+        self._recovery = Recovery(snapshot)
+        self.restarts += 1
 
     def close(self, force: bool = False, cause: str = "shutdown()") -> None:
         if not self.is_closed:
@@ -153,7 +183,9 @@ class Session(Generic[RunnerT]):
         """Carries out a response. Returns whether the call can be made again."""
         if is_loss := isinstance(error, ReplicaLostError):
             self.pool.expect_loss()
-        if response is Response.SALVAGE and (snapshot := self.pool.salvage()) is not None:
+        # Shards die with their replica.
+        may_salvage = response is Response.SALVAGE and not self._is_sharded
+        if may_salvage and (snapshot := self.pool.salvage()) is not None:
             self._recovery.on(Event.SNAPSHOT_TAKEN, snapshot)
             response = Response.REPLAY
         if response is Response.REPLAY:
@@ -196,17 +228,32 @@ class Session(Generic[RunnerT]):
     def _call(self, call: Callable[[RunnerT], _T]) -> list[_T]:
         return self.pool.call(lambda replica: call(cast(RunnerT, replica.runner)))
 
-    def _build(self, saved: SeenFile | bytes | None) -> None:
+    @property
+    def _is_sharded(self) -> bool:
+        return self.spec.is_sharded and self.pool.settings.num_workers > 1
+
+    def _build(self, source: SeenFile | InSpool | Snapshot | None) -> None:
+        start = time.perf_counter()
+        saved = transfer.deliver(self.pool, source.path) if isinstance(source, Spool) else source
         self.pool.call(lambda replica: replica.build(self.spec, saved))
+        self.build_s = time.perf_counter() - start
         self._recovery.on(Event.BUILT)
 
     def _take_snapshot(self) -> None:
-        self._recovery.on(Event.SNAPSHOT_TAKEN, self._call(lambda runner: runner.save(None))[0])
+        self._recovery.on(Event.SNAPSHOT_TAKEN, self._snapshot())
 
-    def _locate(self, path: str | os.PathLike[str]) -> SeenFile | bytes:
+    def _snapshot(self) -> Snapshot:
+        if not self._is_sharded:
+            return self._call(lambda runner: runner.save(None))[0] or b""
+        transfer.save(self.pool, (spool := Spool()).path)
+        return spool
+
+    def _locate(self, path: str | os.PathLike[str]) -> SeenFile | InSpool | bytes:
         file = Path(path).expanduser()
         file = file / CHECKPOINT_FILE if file.is_dir() else file
         try:
+            if self._is_sharded:
+                return transfer.deliver(self.pool, file)
             seen = SeenFile.at(file)
             return seen if self.pool.sees(seen) else file.read_bytes()
         except OSError as error:

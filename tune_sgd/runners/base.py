@@ -15,7 +15,9 @@ from tune_sgd.files import SeenFile
 from tune_sgd.serialization import Serialized
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.base import Strategy
+from tune_sgd.strategies.fsdp import saving
 from tune_sgd.timeline import Timeline
+from tune_sgd.training.inexact import inexact_layer
 
 #: A checkpoint: a file that every rank has confirmed it sees, or the file's bytes.
 Saved = SeenFile | bytes
@@ -74,6 +76,14 @@ class Runner(abc.ABC, Generic[_S]):
         """The batches done and due in the running call. Another thread asks."""
         return None
 
+    def models(self) -> list[torch.nn.Module]:
+        """Those of the current run."""
+        return [] if self.strategy is None else self.strategy.models
+
+    def depends_on_ranks(self) -> str | None:
+        """What makes the run learn otherwise on another number of ranks, after an iteration."""
+        return inexact_layer(self.models())
+
     def loop_thread(self) -> int | None:
         """The id of the thread that runs the user's loop, if that is not the calling one."""
         return None
@@ -91,6 +101,12 @@ class Runner(abc.ABC, Generic[_S]):
         file.write(state, buffer)
         return buffer.getvalue()
 
+    def save_shards(self, target: SeenFile) -> None:
+        """As `save`, under strategy="fsdp". Only rank 0 needs to see the `target`."""
+        state = self.state_dict(wanted=True)
+        assert state is not None
+        saving.write(file.with_lowest_format(state), target.path, self.comm)
+
     def export(self, beside: SeenFile | None) -> dict[str, bytes]:
         """Has `write_own_format` fill the folder of `beside`, or else returns the files by path."""
         if self.comm.rank == 0 and beside is not None and beside.is_here():
@@ -103,9 +119,6 @@ class Runner(abc.ABC, Generic[_S]):
 
     def write_own_format(self, folder: Path) -> None:
         """On rank 0, writes the model as its framework's own loader wants it."""
-
-    def load(self, saved: Saved) -> None:
-        self.load_state_dict(self.read(saved))
 
     def read(self, saved: Saved) -> dict[str, Any]:
         """A checkpoint's content, having checked that this kind of runner wrote it."""

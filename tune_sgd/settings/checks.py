@@ -123,8 +123,24 @@ def names(name: str, value: Any) -> tuple[str, ...]:
     return tuple(sorted(value))
 
 
+def classes(name: str, value: Any) -> tuple[type | str, ...]:
+    is_list = isinstance(value, list | tuple | set) or is_library_list(value)
+    kinds = tuple(value) if is_list else (value,)
+    if not all(isinstance(kind, type | str) for kind in kinds):
+        raise refuse(name, value, "Give module classes or their names, such as ['GPT2Block'].")
+    return kinds
+
+
 def resources(name: str, value: Any) -> dict[str, float]:
     amounts = check_dict(name, value)
     if any(not isinstance(k, str) or k in ("cpu", "gpu", "num_cpus", "num_gpus") for k in amounts):
         raise refuse(name, value, "Use Ray's names, as in {'CPU': 4, 'GPU': 0.5}.")
     return {key: amount(f"{name}[{key!r}]", each) for key, each in amounts.items()}
+
+
+def check_virtual_workers(virtual: int | None, real: int, name: str = "num_workers") -> None:
+    if virtual is not None and real > virtual:
+        raise SettingsError(
+            f"{name}={real} is above virtual_workers={virtual}, so a replica would have no rank to "
+            f"run. Lower {name}, or raise virtual_workers."
+        )

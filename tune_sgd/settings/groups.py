@@ -24,7 +24,8 @@ class RunSettings:
     config: Mapping[str, Any] | None = setting(None, checks.check_dict, shown="``{}``")
     """Hyperparameters."""
     seed: int | None = setting(None, checks.count_from_zero, shown="by trial id, else drawn")
-    """Initial weights, data order and random layers. A loaded checkpoint's seed wins."""
+    """Initial weights, data order and random layers. A loaded checkpoint's seed wins. Trial ids
+    follow from the ``seed`` of ``sweep``."""
     initialization_hook: Callable[[], Any] | None = setting(None, checks.function_of())
     """``f()``, run once in each replica's process, before any creator. A trial with another hook
     gets new processes."""
@@ -54,8 +55,9 @@ class DataSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class StrategySettings:
-    strategy: str = setting("ddp", checks.one_of("ddp", "ps", simple="ddp"))
-    """``"ps"`` is a sharded parameter server. ``"simple"`` means ``"ddp"``."""
+    strategy: str = setting("ddp", checks.one_of("ddp", "ps", "fsdp", simple="ddp"))
+    """``"ps"`` is a sharded parameter server. ``"fsdp"`` shards the weights too: see
+    `Large models <large-models.rst>`__. ``"simple"`` means ``"ddp"``."""
     precision: str = setting("fp32", checks.one_of("fp32", "bf16", "fp16"))
     """``"bf16"`` or ``"fp16"``, by ``torch.amp``."""
     max_grad_norm: float | None = setting(None, checks.positive)
@@ -80,6 +82,14 @@ class LoopSettings(StrategySettings, DataSettings):
     ``val_loss`` after each validation unless this is ``"manual"``."""
     use_fp16: bool = setting(False, checks.check_flag)
     """Means ``precision="fp16"``."""
+    fsdp_wrap: Sequence[type | str] | None = setting(
+        None, checks.classes, code=True, flat=False, shown="the repeated blocks"
+    )
+    """Under ``"fsdp"``, the module classes, or their names, whose weights are gathered one module
+    at a time. In a trial's config it goes under the key ``"tune_sgd"``."""
+    checkpoint_frozen: bool = setting(True, checks.check_flag, flat=False)
+    """``False`` leaves a frozen backbone out of `checkpoints <checkpoints.rst>`__ and recovery's
+    snapshots. In a trial's config it goes under the key ``"tune_sgd"``."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +126,7 @@ class PoolSettings(ReplicaSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TrialSettings:
-    coordinator_cpus: float = setting(1.0, checks.amount)
+    coordinator_cpus: float = setting(1.0, checks.amount, shown="1, and 0 under ``sweep``")
     """A trial reserves this, plus one bundle for each worker. 0 fits 2 workers on 2 CPUs. With
     ``num_workers=0`` it reserves one bundle that serves as both."""
     placement_strategy: str = setting(
@@ -124,4 +134,9 @@ class TrialSettings:
     )
     """One of Ray's placement-group strategies."""
     stop_on_divergence: bool = setting(False, checks.check_flag)
-    """Ends a diverged trial. Under PBT that shrinks the population: no clone replaces it."""
+    """Ends a diverged trial. Under PBT that shrinks the population: no clone replaces it.
+    ``sweep`` turns it on under ASHA."""
+    max_workers: int | None = setting(None, checks.check_count, shown="``num_workers``", flat=False)
+    """How far a trial may grow, outside its reservation, into workers that no other trial wants.
+    See `Using idle workers <workers.rst>`__. In a trial's config it goes
+    under the key ``"tune_sgd"``."""

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 from tune_sgd.configs import Path, leaves
 from tune_sgd.errors import SettingsError
 from tune_sgd.serialization import Serialized
-from tune_sgd.settings.checks import check_dict, plain_scalar
+from tune_sgd.settings.checks import check_dict, check_virtual_workers, plain_scalar
 from tune_sgd.settings.declaration import declarations
 from tune_sgd.settings.groups import PoolSettings, TrialSettings
 from tune_sgd.settings.spec import RunSpec
@@ -16,6 +16,12 @@ from tune_sgd.settings.spec import RunSpec
 #: In a trial's config, the key under which a setting can never be taken for a hyperparameter.
 NAMESPACE = "tune_sgd"
 _S = TypeVar("_S")
+
+_NOT_WITH_FSDP = {
+    "virtual_workers": "its replicas would run the model unequally often",
+    "max_workers": "each change of size would move every shard",
+    "grad_shard_bytes": "it exchanges a block at a time, as fsdp_wrap sets them",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +36,11 @@ class SettingsSource:
     def from_keywords(cls, group: Any, keywords: Mapping[str, Any]) -> Self:
         declared = declarations(group)
         for name in keywords.keys() - declared.keys():
+            if name == "virtual_workers":
+                raise SettingsError(
+                    "virtual_workers is not a setting here. It needs creator functions: use "
+                    "PyTorchTrainer or PyTorchTrainer.as_trainable."
+                )
             guess = _closest(name, declared, cutoff=0.6)
             raise SettingsError(
                 f"{name}={keywords[name]!r} is not a setting here. "
@@ -149,7 +160,34 @@ def resolve_resources(*sources: SettingsSource) -> tuple[PoolSettings, TrialSett
         raise SettingsError(
             f"min_workers={pool.min_workers} is above num_workers={pool.num_workers}. Lower it."
         )
-    return dataclasses.replace(pool, use_gpu=bool(gpus)), _pick(TrialSettings, values)
+    trial = _pick(TrialSettings, values)
+    _check_elasticity(pool.num_workers, trial.max_workers, values)
+    for name, reason in _NOT_WITH_FSDP.items() if values.get("strategy") == "fsdp" else ():
+        if name in values:
+            raise SettingsError(
+                f"strategy='fsdp' cannot be used with {name}: {reason}. Leave one of them out."
+            )
+    return dataclasses.replace(pool, use_gpu=bool(gpus)), trial
+
+
+def _check_elasticity(workers: int, most: int | None, values: Mapping[str, Any]) -> None:
+    virtual, grows = values.get("virtual_workers"), most is not None and most > max(workers, 1)
+    check_virtual_workers(virtual, workers)
+    if most is not None:
+        check_virtual_workers(virtual, most, "max_workers")
+        if most < workers:
+            raise SettingsError(f"max_workers={most} is below num_workers={workers}. Raise it.")
+    if grows and not workers:
+        raise SettingsError(
+            f"max_workers={most} needs num_workers=1 or more: with 0, the coordinator is the one "
+            "replica."
+        )
+    if (virtual or grows) and values.get("shard_data") is False:
+        raise SettingsError(
+            f"{'virtual_workers' if virtual else 'max_workers'} cannot be used with "
+            "shard_data=False, where the data itself depends on the number of replicas. Load the "
+            "whole data on every rank, or leave one of the two out."
+        )
 
 
 def resolve(group: type[_S], *sources: SettingsSource, default_seed: int) -> RunSpec[_S]:

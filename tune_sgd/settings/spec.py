@@ -35,6 +35,11 @@ class RunSpec(Generic[_S_co]):
     pool: PoolSettings
     trial: TrialInfo = TrialInfo()
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether its state must never be whole in one process."""
+        return getattr(self.settings, "strategy", None) == "fsdp"
+
     def load_code(self) -> Mapping[str, Any]:
         """New copies of the creators, each unpickled when it is first read."""
         return _LazyCode(self.code)

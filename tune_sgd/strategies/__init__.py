@@ -18,5 +18,10 @@ def choose_strategy(
         return Strategy
     if settings.strategy == "ps":
         return ParameterServerStrategy
+    if settings.strategy == "fsdp":
+        # Only here, since the import takes time.
+        from tune_sgd.strategies.fsdp.strategy import FSDPStrategy
+
+        return FSDPStrategy
     is_small = not user_steps and fits_one_bucket(models, settings)
     return FlatAllReduceStrategy if is_small else DDPStrategy

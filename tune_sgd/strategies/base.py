@@ -1,6 +1,7 @@
 """`Strategy`: backward, unscale, clip and update on one replica. Subclasses add the exchange."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tune_sgd.checkpoint import weights
+from tune_sgd import meta_init
+from tune_sgd.checkpoint import frozen, weights
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.settings.groups import StrategySettings
@@ -28,10 +30,16 @@ class Strategy:
     models and optimizers keep the settings in force.
     """
 
+    #: Whether each rank holds only a part of the weights, so that all take part in a save.
+    is_sharded = False
+
     def __init__(
         self, models: Models, comm: Communicator, settings: StrategySettings, timeline: Timeline
     ) -> None:
         self.models = list(models)
+        # Before a subclass lists their parameters, which this replaces.
+        for model in () if self.is_sharded else self.models:
+            meta_init.materialize(model)
         self.optimizers: list[Optimizer] = []
         self.comm = comm
         self.settings = settings
@@ -56,10 +64,31 @@ class Strategy:
         #: The optimizers' parameters that are in no model, such as a loss's own.
         self._loose: list[torch.Tensor] = []
         self.operator_name = "the user's code"
+        #: The setting. If it is off, `built` has the digests of each model's first weights.
+        self.checkpoint_frozen = True
+        self.built: dict[nn.Module, frozen.Digests] = {}
+        #: The setting.
+        self.fsdp_wrap: Sequence[type | str] = ()
 
     def set_up_models(self) -> None:
         """Collective. Places the models, before any optimizer is built on their parameters."""
-        replicate(self.models, self.comm)
+        self.place(self.models)
+
+    def place(self, models: Models) -> None:
+        """Collective. Gives these models a device and rank 0's weights."""
+        for model in models:
+            meta_init.materialize(model)
+        alike = set()
+        for model in () if self.checkpoint_frozen else models:
+            state = weights.state_of(model, keep_vars=True)
+            first, *others = self.comm.gather(frozen.digests_of(state))
+            self.built[model] = first
+            alike |= {
+                state[name]
+                for name, digest in first.items()
+                if name in state and all(other.get(name) == digest for other in others)
+            }
+        replicate(models, self.comm, alike)
 
     def set_up_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         self.optimizers = list(optimizers)
@@ -107,6 +136,10 @@ class Strategy:
     def end_step(self) -> None:
         self.in_step = False
 
+    def padding_passes(self, passes: int) -> int:
+        """Collective. How many backward passes this rank must add to its own, at a share of 0."""
+        return 0
+
     def managed_step(self, learn: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
         """Clears the gradients, has `learn(*args)` call `backward`, and updates the weights.
 
@@ -133,7 +166,12 @@ class Strategy:
 
     def model_states(self, wanted: bool) -> list[dict[str, Any]]:
         """Call it on every rank. Where it is `wanted`, it gives each whole `state_dict()`."""
-        return [weights.weights_of(model) for model in self.models if wanted]
+        return [weights.weights_of(model, self.built.get(model)) for model in self.models if wanted]
+
+    def states_of_copies(self, copies: Models, originals: Models) -> list[dict[str, Any]]:
+        """As `model_states`, for modules that will be loaded into what built the `originals`."""
+        built = itertools.chain(map(self.built.get, originals), itertools.repeat(None))
+        return list(map(weights.weights_of, copies, built))
 
     def check_model_states(self, states: weights.Weights, changed: Collection[str]) -> None:
         weights.check_weights(self.models, states, changed)

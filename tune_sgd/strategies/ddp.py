@@ -68,6 +68,15 @@ class _Reducer:
         self._ddp.register_comm_hook(self, _exchange)
         self._trainable = trainable
 
+    @property
+    def is_ready(self) -> bool:
+        return self.armed and not self._misses_parameters()
+
+    def _misses_parameters(self) -> bool:
+        """Whether one was thawed since DDP was built, as may happen in the middle of a step."""
+        pairs = zip(self._parameters, self._trainable, strict=True)
+        return any(parameter.requires_grad and not known for parameter, known in pairs)
+
     def drop(self) -> None:
         self._ddp = None
         self._trainable = []
@@ -86,7 +95,7 @@ class _Reducer:
         if not any(parameter.requires_grad for parameter in self._parameters):
             self.armed = False
             return result
-        if self._ddp is None:
+        if self._ddp is None or self._misses_parameters():
             self.refresh()
         assert self._ddp is not None
         self.armed = True
@@ -171,7 +180,7 @@ class DDPStrategy(Strategy):
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         if last:
             for reducer in self._reducers:
-                if not (reducer.armed and self._arms_early):
+                if not (self._arms_early and reducer.is_ready):
                     loss = reducer.arm(loss)
         super().backward(loss, last)
         left_waiting = last and any(reducer.armed for reducer in self._reducers)
@@ -184,7 +193,7 @@ class DDPStrategy(Strategy):
             # A deep copy, such as a moving average, inherits the hook but is not exchanged.
             if module is not model or self.managing or not self.in_step:
                 return None
-            if not torch.is_grad_enabled() or (reducer.armed and self._arms_early):
+            if not torch.is_grad_enabled() or (self._arms_early and reducer.is_ready):
                 return None
             return reducer.arm(output)
 

@@ -17,7 +17,7 @@ from tune_sgd.strategies.shards import Exchange, Part, flattened, split_into_rou
 DEFAULT_SHARD_BYTES = 8 << 20
 
 #: These update each element on its own, so updating a slice gives the slice of the update.
-_ELEMENTWISE = (
+ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop, optim.ASGD),
 )
@@ -36,8 +36,8 @@ class ParameterServerStrategy(Strategy):
     def set_up_optimizers(self, optimizers: Sequence[optim.Optimizer]) -> None:
         super().set_up_optimizers(optimizers)
         for optimizer in self.optimizers:
-            if type(optimizer) not in _ELEMENTWISE:
-                names = ", ".join(kind.__name__ for kind in _ELEMENTWISE)
+            if type(optimizer) not in ELEMENTWISE:
+                names = ", ".join(kind.__name__ for kind in ELEMENTWISE)
                 raise _refusal(f"the optimizer {type(optimizer).__name__}", f"one of {names}")
         # Under fp16, an extra gradient for each optimizer. It is not finite on any rank if a
         # shard overflowed on any, so that all scalers skip the step together.

@@ -3,7 +3,7 @@
 import itertools
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,14 +20,24 @@ Entries = dict[str, tuple[nn.Module, str]]
 Copies = list[tuple[nn.Module, str, torch.Tensor | None]]
 
 
-def replicate(models: Sequence[nn.Module], comm: Communicator) -> None:
-    """Collective. Moves the models to this rank's device, and gives them rank 0's weights."""
+def replicate(
+    models: Sequence[nn.Module], comm: Communicator, alike: Collection[torch.Tensor] = frozenset()
+) -> None:
+    """Collective. Moves the models to this rank's device, and gives them rank 0's weights.
+
+    Those that are known to be `alike` on all ranks are not sent.
+    """
     for model in models:
         model.to(comm.device)
-    named = [pair for m in models for pair in (*m.named_parameters(), *m.named_buffers())]
+    check_same_layout(models, comm)
+    comm.broadcast([tensor for _, tensor in _named(models) if tensor not in alike])
+
+
+def check_same_layout(models: Sequence[nn.Module], comm: Communicator) -> None:
+    """Collective."""
     layout = [
         f"{name} {tuple(tensor.shape)} {tensor.dtype}{'' if tensor.requires_grad else ' frozen'}"
-        for name, tensor in named
+        for name, tensor in _named(models)
     ]
     if len(set(comm.gather(zlib.crc32(repr(layout).encode())))) > 1:
         first, *others = comm.gather(layout)
@@ -38,7 +48,10 @@ def replicate(models: Sequence[nn.Module], comm: Communicator) -> None:
             f"The ranks built different models: rank 0 has {ours} where rank {rank} has {theirs}. "
             "A model must depend only on the config and the global random generators."
         )
-    comm.broadcast([tensor for _, tensor in named])
+
+
+def _named(models: Sequence[nn.Module]) -> list[tuple[str, torch.Tensor]]:
+    return [pair for m in models for pair in (*m.named_parameters(), *m.named_buffers())]
 
 
 def has_batch_norm(model: nn.Module) -> bool:
@@ -81,6 +94,10 @@ class Buffers:
         """The buffers whose shapes or types are no longer those that were built."""
         self.refresh()
         return [key for key, form in _layout(self._all).items() if form != self._built.get(key)]
+
+    def entries(self, read_in_training: bool = False) -> Entries:
+        """All of them, or those that are shared after each step."""
+        return self._read_in_training if read_in_training else self._all
 
     def copy(self) -> Copies:
         tensors = ((module, name, module._buffers[name]) for module, name in self._all.values())

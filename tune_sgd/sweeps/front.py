@@ -84,6 +84,24 @@ def sweep(
     Raises:
         SettingsError: An argument cannot be used, or `path` holds another sweep.
         TuneSGDError: Every trial failed with this error, or another process has the folder.
+
+    Example:
+        >>> import tune_sgd
+        >>> from ray import tune
+        >>> def train(config, trial):
+        ...     for epoch in trial.epochs(2):
+        ...         trial.report(loss=abs(config["x"] - 3) / (1 + epoch))
+        >>> space = {"x": tune.grid_search([1, 4])}
+        >>> experiment = tune_sgd.sweep(train, space, path="results/x", metric="loss")
+        Best ...
+        >>> experiment.history[["config/x", "training_iteration", "loss"]]
+           config/x  training_iteration  loss
+        0         1                   1   2.0
+        1         1                   2   1.0
+        2         4                   1   1.0
+        3         4                   2   0.5
+        >>> experiment.best_config()["x"]
+        4
     """
     trainable = arguments.checked_trainable(trainable)
     space = checks.check_dict("space", {} if space is None else space)

@@ -24,13 +24,14 @@ class Limit(Stopper):
     """Stops trials at `max_iterations`. It alone sees a result before Tune sets its "done"."""
 
     def __init__(self, max_iterations: int | None) -> None:
-        self._most = max_iterations
+        #: Named as in Tune's own stopper, where a growing trial's limit is looked for.
+        self._max_iter = max_iterations
         self.ends: dict[str, End] = {}
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         if result.get("done"):
             self.ends[trial_id] = "done"
-        elif self._most is not None and result["training_iteration"] >= self._most:
+        elif self._max_iter is not None and result["training_iteration"] >= self._max_iter:
             self.ends[trial_id] = "limit"
         return trial_id in self.ends
 

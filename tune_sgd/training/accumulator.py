@@ -61,6 +61,8 @@ class MetricAccumulator:
             return plain(value)
         if value.numel() != 1 or value.dtype == torch.bool:
             return value.detach().clone()
+        if value.is_cpu and not value.is_complex():
+            return value.item()
         # In one buffer: thousands of tiny tensors would pin the freed gradients between them.
         if self._buffer is None:
             self._buffer = torch.empty(2 * _MOST_PENDING, dtype=torch.float64, device=value.device)

@@ -33,6 +33,7 @@ def build_components(
     settings: StrategySettings,
     timeline: Timeline,
     user_steps: bool = False,
+    checkpoint_frozen: bool = True,
 ) -> Components:
     """Collective. `user_steps` says that an operator may call `backward()` itself."""
     built = code["model_creator"](config)
@@ -40,6 +41,7 @@ def build_components(
     _check_models(models, built)
     strategy_class = choose_strategy(models, comm.size, settings, user_steps)
     strategy = strategy_class(models, comm, settings, timeline)
+    strategy.checkpoint_frozen, strategy.fsdp_wrap = checkpoint_frozen, code.get("fsdp_wrap", ())
     strategy.set_up_models()
 
     criterion = _build_criterion(code.get("loss_creator"), config)

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from tune_sgd import dtensors
 from tune_sgd.errors import SettingsError
 
 
 def _trainable(models: Sequence[nn.Module]) -> dict[str, torch.Tensor]:
     return {
-        f"{name} of model {index}" if len(models) > 1 else name: parameter.detach()
+        f"{name} of model {index}" if len(models) > 1 else name: dtensors.local(parameter)
         for index, model in enumerate(models)
         for name, parameter in model.named_parameters()
         if parameter.requires_grad
@@ -36,6 +37,8 @@ def weights_are_finite(ranks: Sequence[bytes], models: Sequence[nn.Module]) -> b
     norms = np.stack([np.frombuffer(rank, dtype=np.float32) for rank in ranks])
     if np.isnan(norms).any():
         return False
+    if any(map(dtensors.is_sharded, nn.ModuleList(models).parameters())):
+        return True
     # Not exact equality: hosts with different processors may round an update differently.
     apart = ~np.isclose(norms, norms[0], rtol=1e-5, atol=1e-9).all(axis=0)
     if apart.any():
@@ -54,11 +57,11 @@ def zeroed_weights(models: Sequence[nn.Module]) -> Iterator[None]:
     together = nn.ModuleList(models)
     broken = [b for b in together.buffers() if b.is_floating_point() and not b.isfinite().all()]
     tensors = [*(p for p in together.parameters() if p.requires_grad), *broken]
-    originals = [tensor.data for tensor in tensors]
+    originals = [dtensors.local(tensor).clone() for tensor in tensors]
     for tensor in tensors:
-        tensor.data = torch.zeros_like(tensor)
+        dtensors.local(tensor).zero_()
     try:
         yield
     finally:
         for tensor, original in zip(tensors, originals, strict=True):
-            tensor.data = original
+            dtensors.local(tensor).copy_(original)

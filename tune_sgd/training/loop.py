@@ -21,8 +21,7 @@ from tune_sgd.metrics import (
 from tune_sgd.seeding import derive_seed, seed_all
 from tune_sgd.training import health
 from tune_sgd.training.operator import TrainingOperator, overridden_hooks
-from tune_sgd.training.state import Step
-from tune_sgd.training.steps import Steps, TrainingSteps, ValidationSteps
+from tune_sgd.training.steps import Steps, TrainingSteps, ValidationSteps, VirtualTrainingSteps
 from tune_sgd.training.user_steps import UserSteps
 
 
@@ -49,7 +48,8 @@ class TrainingLoop:
         start, state, strategy = time.perf_counter(), self.state, self._strategy
         strategy.follow_optimizers()
         self._weights.begin_training()
-        steps = TrainingSteps(state, self.train_loader, self._weights, num_steps)
+        kind = TrainingSteps if state.virtual is None else VirtualTrainingSteps
+        steps = kind(state, self.train_loader, self._weights, num_steps)
         with self._watching(steps) if self._own_steps else nullcontext():
             returned = self._run(self.operator.train_epoch, steps, info, training=True)
         if self._weights.check is not None:
@@ -153,16 +153,17 @@ class TrainingLoop:
         state, comm = self.state, self._strategy.comm
         state.modes.set(training)
         # For what a loop draws before its first batch.
-        seed = derive_seed("loop", state.seed, state.position.global_step, comm.rank)
-        seed_all(seed)
+        rank = comm.rank if state.virtual is None else 0
+        seed_all(derive_seed("loop", state.seed, state.position.global_step, rank))
         self.steps = steps
         try:
-            with torch.set_grad_enabled(training), self._strategy.precision.autocast():
-                returned = hook(steps, dict(info))
-            if isinstance(steps, TrainingSteps):
-                steps.finish_step()
+            with state.running_loop():
+                with torch.set_grad_enabled(training), self._strategy.precision.autocast():
+                    returned = hook(steps, dict(info))
+                if isinstance(steps, TrainingSteps):
+                    steps.finish_step()
         finally:
-            self.steps, state.step = None, Step()
+            self.steps = None
         return dict(plain(checked_metrics(returned, hook.__name__)))
 
     def _facts(self, samples: int, batches: int, elapsed_s: float) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class LossWeights:
         """Turns the check on if the batch is split, and the loss is neither known nor declared."""
         criterion, self._class_weights = self._operator.criterion, (None, 0, None)
         is_known = is_stock(criterion) and criterion is not self.fallback_criterion
-        is_split = self._state.strategy.comm.size > 1 or self.micro_batch_size
+        is_split = self._state.is_split or self.micro_batch_size
         is_unsure = self._own_loss or self._own_steps or not is_known
         self.check = self._check if is_split and is_unsure and not self._own_weight else None
 
@@ -67,7 +67,10 @@ class LossWeights:
         if self._own_weight or count.is_uneven_by_design(batch):
             return "shared"
         if whole_data is None:
-            return "shared" if self._state.strategy.comm.backend == "shm" else "checked"
+            # Under virtual_workers, the back end must not decide whether a run is refused.
+            comm, is_virtual = self._state.strategy.comm, self._state.virtual is not None
+            is_cheap = comm.device.type == "cpu" if is_virtual else comm.backend == "shm"
+            return "shared" if is_cheap else "checked"
         if default_loss.has_ignored_targets(whole_data):
             return "shared"
         # An operator's own step or loop may change the data after this search.

@@ -1,6 +1,8 @@
 """`TrainingOperator`: the hooks through which a user changes training, and their defaults."""
 
+import collections
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,12 +14,14 @@ from torch.optim import Optimizer
 from tune_sgd.data.batches import count_samples
 from tune_sgd.errors import SettingsError
 from tune_sgd.metrics import checked_metrics, merge_totals, prefixed
+from tune_sgd.seeding import seed_all, step_seed
 from tune_sgd.settings.checks import accepts
 from tune_sgd.training import default_loss
 from tune_sgd.training.accumulator import MetricAccumulator
 from tune_sgd.training.default_loss import Prediction
 from tune_sgd.training.loss_weights import LossWeights
 from tune_sgd.training.state import Step, TrainState
+from tune_sgd.training.virtual_ranks import VirtualBatch, own_step_error
 
 
 @dataclass
@@ -39,6 +43,21 @@ class TrainingOperator:
 
     Every rank has its own instance. Batches arrive on `device` and are never empty. The models are
     the bare modules from `model_creator`, and `backward()` averages their gradients over the ranks.
+
+    Example:
+        >>> import torch, tune_sgd
+        >>> class Autoencoder(tune_sgd.TrainingOperator):
+        ...     def compute_loss(self, batch):
+        ...         return (self.model(batch) - batch).square().mean()
+        >>> with tune_sgd.PyTorchTrainer(
+        ...     lambda config: torch.nn.Linear(4, 4),
+        ...     lambda config: list(torch.randn(256, 4)),
+        ...     training_operator_cls=Autoencoder,
+        ...     num_workers=0,
+        ... ) as trainer:
+        ...     first, second = trainer.train(), trainer.train()
+        >>> second["train_loss"] < first["train_loss"]
+        True
     """
 
     #: How a metric from a batch hook is reduced, if not by its mean. "sum", "min", "max" or "last".
@@ -69,7 +88,9 @@ class TrainingOperator:
         Ranks may call it a different number of times, so it must hold no collective.
         """
         context, criterion = self._tune_sgd, self.criterion
-        is_split = context.state.strategy.comm.size > 1 or context.weights.micro_batch_size
+        if isinstance(batch, VirtualBatch):
+            raise own_step_error()
+        is_split = context.state.is_split or context.weights.micro_batch_size
         if is_split and getattr(criterion, "reduction", None) == "sum":
             raise SettingsError(
                 "The loss has reduction='sum', but the parts of a batch are averaged, so its "
@@ -93,7 +114,9 @@ class TrainingOperator:
 
         A rank with no share of a batch gets repeated samples, which count for nothing.
         """
-        return {"loss": self._tune_sgd.state.strategy.managed_step(_forward_backward, self, batch)}
+        state = self._tune_sgd.state
+        learn = _forward_backward if state.virtual is None else _take_turns
+        return {"loss": state.strategy.managed_step(learn, self, batch)}
 
     def validate_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
         """Returns a batch's metrics, in eval mode and with gradients off.
@@ -185,13 +208,13 @@ class TrainingOperator:
 
     @property
     def world_rank(self) -> int:
-        """This replica's rank, from 0."""
-        return self._tune_sgd.state.strategy.comm.rank
+        """This replica's rank, from 0. In the hooks for a virtual rank's batch, that rank."""
+        return self._tune_sgd.state.rank_and_size[0]
 
     @property
     def world_size(self) -> int:
-        """The number of replicas."""
-        return self._tune_sgd.state.strategy.comm.size
+        """The number of replicas. In the hooks for a virtual rank's batch, `virtual_workers`."""
+        return self._tune_sgd.state.rank_and_size[1]
 
     @property
     def epoch(self) -> int:
@@ -231,9 +254,12 @@ def _run_batches(
     context, training = operator._tune_sgd, prefix == "train_"
     state = context.state
     skip_overflows = training and state.strategy.precision.scales_loss
-    accumulator = MetricAccumulator(operator.reductions, prefix, skip_overflows)
+    # One for each rank that this replica runs, so that they merge as real ranks' would.
+    accumulators: dict[int, MetricAccumulator] = collections.defaultdict(
+        lambda: MetricAccumulator(operator.reductions, prefix, skip_overflows)
+    )
     for count, batch in enumerate(iterator):
-        step, context.answers = state.step, None
+        step, context.answers, rank = state.step, None, state.rank_and_size[0]
         if step.ordinal != count and batch is not step.batch:
             # The user's loop has read ahead, so the current step is another batch's.
             size = count_samples(batch)
@@ -242,30 +268,68 @@ def _run_batches(
         metrics = checked_metrics(hook(batch, {**info, **place}), hook.__name__)
         if step.samples:
             order = count if training else step.batch_idx
-            accumulator.add(metrics, order, step.samples, step.weight, context.answers)
-    return prefixed(merge_totals(state.strategy.comm.gather(accumulator.totals())), prefix)
+            accumulators[rank].add(metrics, order, step.samples, step.weight, context.answers)
+    own = [accumulators[rank].totals() for rank in sorted(accumulators)]
+    return prefixed(merge_totals(itertools.chain(*state.strategy.comm.gather(own))), prefix)
 
 
-def _forward_backward(operator: TrainingOperator, batch: Any) -> torch.Tensor:
-    """Accumulates the gradients of a batch's micro-batches, and returns its loss."""
+def _take_turns(operator: TrainingOperator, batch: Any) -> torch.Tensor:
+    """Accumulates the gradients of this replica's virtual ranks, and returns their loss."""
+    state = operator._tune_sgd.state
+    whole, total = state.step, 0.0
+    if not isinstance(batch, VirtualBatch) or batch is not whole.batch:
+        raise own_step_error()
+    # Turns that count for nothing go first, so that their gradients, maybe NaN, can be wiped. They
+    # run because a real rank's would move buffers, and mark parameters as used.
+    turns = sorted(batch.turns, key=lambda turn: bool(turn[2]))
+    for rank, state.step, fraction in turns:
+        state.switch_to(rank)
+        seed_all(step_seed(state.seed, state.position.global_step, rank))
+        loss: Any = _forward_backward(operator, state.step.batch, fraction, rank == turns[-1][0])
+        if fraction:
+            total = total + loss
+        else:
+            for optimizer in operator.optimizers:
+                optimizer.zero_grad(set_to_none=False)
+    state.switch_to(None)
+    state.step = whole
+    if type(operator).train_batch is not TrainingOperator.train_batch:
+        # What it draws next must not depend on which rank had the last turn.
+        seed_all(step_seed(state.seed, state.position.global_step, -1))
+    return total  # type: ignore[return-value]
+
+
+def _forward_backward(
+    operator: TrainingOperator, batch: Any, scale: float = 1.0, exchanges: bool = True
+) -> torch.Tensor:
+    """Accumulates the gradients of a batch's micro-batches. Returns its loss, times `scale`."""
     context = operator._tune_sgd
     strategy = context.state.strategy
     if context.weights.micro_batch_size is None:
-        strategy.backward(loss := _loss(operator, batch, 1.0, True))
+        strategy.backward(loss := _loss(operator, batch, 1.0, True, scale), exchanges)
         return loss.detach()
     parts = context.weights.micro_batches(batch, training=True)
     if not context.weights.are_parts_collective:
         # A part that weighs nothing has no mean. One is kept, so that the rank still exchanges.
         parts = [part for part in parts if part[1]] or [(parts[0][0], 1.0)]
     total: Any = 0.0
+    padding = strategy.padding_passes(len(parts))
     for index, (part, fraction) in enumerate(parts):
-        loss = _loss(operator, part, fraction, True)
-        strategy.backward(loss, last=index == len(parts) - 1)
+        loss = _loss(operator, part, fraction, True, scale)
+        strategy.backward(loss, last=exchanges and index == len(parts) - 1)
         total = total + loss.detach() if fraction else total
+    for _ in range(padding):
+        share, strategy.share = strategy.share, 0.0
+        with strategy.buffers.kept():
+            # A weight penalty's gradient reaches the shards directly, whatever the share.
+            strategy.backward(0 * operator.compute_loss(parts[0][0]))
+        strategy.share = share
     return total  # type: ignore[no-any-return]
 
 
-def _loss(operator: TrainingOperator, batch: Any, fraction: float, training: bool) -> torch.Tensor:
+def _loss(
+    operator: TrainingOperator, batch: Any, fraction: float, training: bool, scale: float = 1.0
+) -> torch.Tensor:
     context = operator._tune_sgd
     with context.state.strategy.timeline.span("forward"):
         loss = operator.compute_loss(batch)
@@ -277,7 +341,7 @@ def _loss(operator: TrainingOperator, batch: Any, fraction: float, training: boo
         )
     if training and context.weights.check is not None:
         context.weights.note_loss(loss, batch, fraction)
-    return loss if fraction == 1.0 else loss * fraction
+    return loss if fraction * scale == 1.0 else loss * (fraction * scale)
 
 
 def _loss_and_prediction(

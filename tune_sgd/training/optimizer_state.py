@@ -1,5 +1,6 @@
 """Fitting a saved optimizer's state to an optimizer that another config may have built."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from tune_sgd import dtensors, meta_init
 from tune_sgd.checkpoint.encoding import decode
 from tune_sgd.errors import CheckpointError
+from tune_sgd.strategies.clipping import parameters_of
 
 #: For each of an optimizer's groups, the names of the parameters.
 GroupNames = list[list[str]]
@@ -48,9 +51,15 @@ def fitted(optimizer: Optimizer, names: GroupNames, saved: Any, saved_names: Gro
     if has_own_layout(optimizer) and names == saved_names:
         return decode(saved, optimizer.state_dict())
     # Matched by name, since a config may regroup or freeze parameters.
-    saved = decode(saved)
-    saved_ids = [number for group in saved["param_groups"] for number in group["params"]]
-    id_of = dict(zip((name for group in saved_names for name in group), saved_ids, strict=True))
+    parameters = dict(zip(itertools.chain(*names), parameters_of(optimizer), strict=True))
+    if any(map(dtensors.is_sharded, parameters.values())):
+        # Before `decode`, which would copy the whole state out of the file.
+        numbers, whole = _numbers(saved, saved_names), saved["state"]
+        own = {numbers[name]: p for name, p in parameters.items() if numbers.get(name) in whole}
+        saved = {**saved, "state": {n: _held_like(whole[n], p) for n, p in own.items()}}
+    else:
+        saved = decode(saved)
+    id_of = _numbers(saved, saved_names)
     states: dict[Any, Any] = {k: v for k, v in saved["state"].items() if isinstance(k, str)}
     groups, count = [], 0
     for group, group_names in zip(optimizer.param_groups, names, strict=True):
@@ -68,6 +77,31 @@ def fitted(optimizer: Optimizer, names: GroupNames, saved: Any, saved_names: Gro
                 start = torch.full_like(parameter, group["initial_accumulator_value"])
                 states[number] = {"step": torch.tensor(0.0), "sum": start}
     return {**saved, "state": states, "param_groups": groups}
+
+
+def follow_models(optimizer: Optimizer) -> None:
+    """Gives it the parameters that took the place of its own as their model was placed."""
+    for each in _inner_first(optimizer):
+        for group in each.param_groups:
+            for index, old in enumerate(group["params"]):
+                if (new := meta_init.successor_of(old)) is old:
+                    continue
+                group["params"][index] = new
+                if (state := each.state.pop(old, None)) and type(each) is torch.optim.Adagrad:
+                    state["sum"] = torch.full_like(new, group["initial_accumulator_value"])
+                    each.state[new] = state
+
+
+def _numbers(saved: Any, saved_names: GroupNames) -> dict[str, int]:
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    return dict(zip(itertools.chain(*saved_names), numbers, strict=True))
+
+
+def _held_like(state: Any, parameter: torch.Tensor) -> Any:
+    """A copy of a parameter's saved state. Counters, such as `step`, stay whole."""
+    return dtensors.map_tensors(
+        lambda each: dtensors.sharded_like(each, parameter) if each.ndim else each.clone(), state
+    )
 
 
 @contextmanager

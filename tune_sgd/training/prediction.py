@@ -34,7 +34,12 @@ class Predictions:
 
     def next_chunk(self, most_bytes: int) -> Chunk:
         """Collective."""
-        state, outputs, size = self._operator._tune_sgd.state, [], 0
+        with self._operator._tune_sgd.state.running_loop():
+            return self._next_chunk(most_bytes)
+
+    def _next_chunk(self, most_bytes: int) -> Chunk:
+        state, size = self._operator._tune_sgd.state, 0
+        outputs: list[list[Any]] = []
         comm = state.strategy.comm
         state.modes.set(False)
         for model in inference_models(self._operator):
@@ -44,10 +49,12 @@ class Predictions:
             self._loader.check_alike(local, comm)
             self.cursor = None if local is None or local.last else local.cursor
             if local is not None:
-                seed = derive_seed("predict", state.seed, *local.cursor.samples, comm.rank)
-                seed_all(seed)
-                with torch.no_grad(), state.strategy.precision.autocast():
-                    outputs.append(list(self._predict(local)))
+                outputs.append([])
+                for rank, part in self._loader.parts_of(local):
+                    state.switch_to(rank)
+                    seed_all(derive_seed("predict", state.seed, *local.cursor.samples, rank))
+                    with torch.no_grad(), state.strategy.precision.autocast():
+                        outputs[-1] += self._predict(part)
                 size += sum(comm.gather(_bytes(outputs[-1])))
         return Chunk(outputs, self.cursor)
 

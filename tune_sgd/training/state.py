@@ -3,11 +3,13 @@
 The checkpoint decides what was learned; the current config decides the hyperparameters.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
+from tune_sgd import dtensors
 from tune_sgd.checkpoint.attributes import LearnedAttributes
 from tune_sgd.checkpoint.encoding import decode, encode
 from tune_sgd.checkpoint.file import SavedConfig, common_fields
@@ -19,6 +21,7 @@ from tune_sgd.training.components import Components
 from tune_sgd.training.modes import Modes
 from tune_sgd.training.optimizer_state import GroupNames, has_own_layout, is_stock
 from tune_sgd.training.schedule import Schedule, by_place
+from tune_sgd.training.virtual_ranks import VirtualRanks
 
 #: What a `TrainState` adds to a checkpoint's common fields.
 FIELDS = (
@@ -51,6 +54,10 @@ class TrainState:
         self.seed = seed
         self.position = Position()
         self.step = Step()
+        #: Set under `virtual_workers`.
+        self.virtual: VirtualRanks | None = None
+        #: Whether the first step drew random numbers. None until it is over.
+        self.draws: bool | None = None
         self.diverged = False
         #: The names of all metrics reported so far, which a diverged trial goes on reporting.
         self.metric_keys: dict[str, None] = {}
@@ -90,6 +97,35 @@ class TrainState:
         }
 
     @property
+    def is_split(self) -> bool:
+        """Whether a global batch is cut among several ranks, real or virtual."""
+        return (self.virtual or self.strategy.comm).size > 1
+
+    @property
+    def rank_and_size(self) -> tuple[int, int]:
+        """The virtual ones during a virtual rank's turn, else the replica's."""
+        if self.virtual is not None and self.virtual.current is not None:
+            return self.virtual.current, self.virtual.size
+        return self.strategy.comm.rank, self.strategy.comm.size
+
+    def switch_to(self, rank: int | None) -> None:
+        """Begins that rank's turn if it is a virtual one. None ends the turn."""
+        if self.virtual is not None:
+            self.virtual.switch_to(rank)
+
+    @contextmanager
+    def running_loop(self) -> Iterator[None]:
+        """Around one pass over training, validation or other data."""
+        if self.virtual is not None:
+            self.virtual.begin_call()
+        try:
+            yield
+        finally:
+            self.step = Step()
+            if self.virtual is not None:
+                self.virtual.end_call()
+
+    @property
     def can_load_in_place(self) -> bool:
         """False if it holds objects of the user's that only building them again can reset."""
         has_learned = any(each.changed(self.names()) for each in self._attributes.values())
@@ -107,7 +143,9 @@ class TrainState:
         names = self.names()
         learned = {name: each.changed(names) for name, each in self._attributes.items()} | {
             "parameters": {names[p]: p.detach().cpu() for p in strategy.loose_parameters()},
-            "gradients": {names[p]: p.grad.cpu() for p in strategy.with_pending_gradients(names)},  # type: ignore[union-attr]
+            "gradients": {
+                names[p]: encode(p.grad, "") for p in strategy.with_pending_gradients(names)
+            },
             "modes": self.modes.changed(),
         }
         return common_fields(models, self.seed, self._config, self.diverged, self.metric_keys) | {
@@ -173,7 +211,7 @@ class TrainState:
             if name in learned.get("parameters", {}):
                 parameter.detach().copy_(learned["parameters"][name])
             pending = gradients.get(name) if parameter.requires_grad else None
-            parameter.grad = None if pending is None else pending.to(parameter.device, copy=True)
+            parameter.grad = None if pending is None else dtensors.sharded_like(pending, parameter)
         self.strategy.keeps_gradients = bool(gradients)
 
     def _classes(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The iterators that operators loop over. They begin and end each step, whoever runs the loop."""
 
+import collections
 import itertools
 from typing import Any, Self
 
@@ -7,12 +8,13 @@ from tune_sgd.data.batches import to_device
 from tune_sgd.data.loader import ShardedLoader
 from tune_sgd.data.splitting import Cursor, LocalBatch
 from tune_sgd.errors import SettingsError
-from tune_sgd.seeding import derive_seed, seed_all, step_seed
+from tune_sgd.seeding import derive_seed, rng_fingerprint, seed_all, step_seed
 from tune_sgd.strategies.replication import Copies
 from tune_sgd.strategies.sync_batch_norm import SyncBatchNorms
 from tune_sgd.training.loss_weights import LossWeights, Weighing
 from tune_sgd.training.state import Step, TrainState
 from tune_sgd.training.user_steps import UserSteps
+from tune_sgd.training.virtual_ranks import VirtualBatch, own_step_error
 
 
 class Steps:
@@ -67,9 +69,10 @@ class TrainingSteps(Steps):
         self._num_steps = num_steps
         # Scan the targets for `ignore_index` once, so that each step can skip an all-gather or a
         # check. A lone replica that takes a few steps would not gain.
-        if num_steps is None or self._comm.size > 1:
+        if num_steps is None or state.is_split:
             self._whole_data = loader.tensors
         self._ended = False
+        self._generators = b""
         self._sync_norms = SyncBatchNorms(self._strategy.models if self._comm.size > 1 else [])
         weights.are_parts_collective = bool(self._sync_norms)
         #: Set for an operator with its own step or loop.
@@ -90,14 +93,16 @@ class TrainingSteps(Steps):
         if self._ended:
             self._is_used_up = True
             raise StopIteration
-        state, comm = self._state, self._comm
+        state = self._state
         with self._strategy.timeline.span("data"), self._strategy.precision.autocast(False):
             while (step := self._begin_step()) is None:
                 # Nothing was left, as when a larger batch meets drop_last on a restore.
                 if not state.position.batch:
                     raise self._loader.empty_error()
                 self._end_epoch()
-        seed_all(step_seed(state.seed, state.position.global_step, comm.rank))
+        self._seed_step()
+        if state.draws is None:
+            self._generators = rng_fingerprint()
         return step.batch
 
     def finish_step(self) -> None:
@@ -106,6 +111,8 @@ class TrainingSteps(Steps):
             return
         (local, ends_epoch, buffers), self._open = self._open, None
         strategy, position = self._strategy, self._state.position
+        if self._state.draws is None:
+            self._state.draws = self._generators != rng_fingerprint()
         strategy.end_step()
         self._sync_norms.hide_samples(False)
         if self.user_steps is not None:
@@ -130,6 +137,9 @@ class TrainingSteps(Steps):
             self._end_epoch()
         self._ended = ends_epoch if self._num_steps is None else self.batches == self._num_steps
 
+    def _seed_step(self) -> None:
+        seed_all(step_seed(self._state.seed, self._state.position.global_step, self._comm.rank))
+
     def _begin_step(self) -> Step | None:
         """Loads the next batch, and works out this rank's share. None if no rank has one."""
         loader, comm, position = self._loader, self._comm, self._state.position
@@ -141,7 +151,7 @@ class TrainingSteps(Steps):
             local = loader.padding_batch()
         step = self._make_current(local, position.batch, is_shared=comm.size > 1)
         share, ends_epoch = local.samples / local.total, local.last
-        if comm.size == 1:
+        if not self._state.is_split:
             if not local.samples:
                 return None
         elif loader.per_rank or self._weighing == "shared":
@@ -171,6 +181,37 @@ class TrainingSteps(Steps):
         self._state.schedule.tick("epoch")
 
 
+class VirtualTrainingSteps(TrainingSteps):
+    """Hands out a `VirtualBatch` for each step, whose turns the default `train_batch` runs."""
+
+    def finish_step(self) -> None:
+        if self._open is not None and not self._strategy.has_managed:
+            raise own_step_error()
+        super().finish_step()
+
+    def _seed_step(self) -> None:
+        # Each turn is seeded as it begins. What an operator draws before them is alike everywhere.
+        if self.user_steps is not None:
+            seed_all(step_seed(self._state.seed, self._state.position.global_step, 0))
+
+    def _make_current(self, local: LocalBatch, batch_idx: int, is_shared: bool = False) -> Step:
+        state, steps = self._state, {}
+        assert state.virtual is not None
+        state.virtual.begin_step()
+        for rank, part in self._loader.parts_of(local):
+            state.virtual.current = rank  # For `loss_weight`, which needs no buffer.
+            steps[rank] = super()._make_current(part, batch_idx, is_shared=True)
+        state.virtual.current = None
+        weight = sum(step.weight for step in steps.values())
+        # As among real ranks, samples count if there is no weight. Mere padding counts nowhere.
+        measure = "weight" if weight else "samples" if local.samples else "size"
+        total = sum(getattr(step, measure) for step in steps.values())
+        turns = [(rank, step, getattr(step, measure) / total) for rank, step in steps.items()]
+        counts = local.size, local.samples, weight, batch_idx, self.batches
+        state.step = Step(VirtualBatch(turns), *counts)
+        return state.step
+
+
 class ValidationSteps(Steps):
     """This rank's part of the first `num_steps` batches, or of all."""
 
@@ -190,20 +231,25 @@ class ValidationSteps(Steps):
     def _rewind(self) -> None:
         self._batches = enumerate(itertools.islice(self._loader.read(0, Cursor()), self._num_steps))
         self._is_used_up, self.batches, self.samples = False, 0, 0
+        #: Of the current batch, the parts that are left, each with its place and its rank.
+        self._parts: collections.deque[tuple[int, int, LocalBatch]] = collections.deque()
 
     def __next__(self) -> Any:
-        while True:
+        while not self._parts:
             with self._strategy.timeline.span("data"), self._strategy.precision.autocast(False):
                 batch_idx, local = next(self._batches, (0, None))
             self._loader.check_alike(local, self._comm)
             if local is None:
                 self._is_used_up = True
+                self._state.switch_to(None)
+                self._comm.idle()
                 raise StopIteration
-            if local.samples:
-                break
+            parts = self._loader.parts_of(local)
+            self._parts.extend((batch_idx, rank, part) for rank, part in parts if part.samples)
+        batch_idx, rank, local = self._parts.popleft()
+        self._state.switch_to(rank)
         step = self._make_current(local, batch_idx)
         self.batches += 1
         self.samples += local.samples
-        seed = derive_seed("validate", self._state.seed, batch_idx, self._comm.rank)
-        seed_all(seed)
+        seed_all(derive_seed("validate", self._state.seed, batch_idx, rank))
         return step.batch

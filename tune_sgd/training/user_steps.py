@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tune_sgd import dtensors
 from tune_sgd.data.batches import first_tensor
 from tune_sgd.errors import SettingsError
 from tune_sgd.strategies.backward_calls import Backward, intercepting
@@ -80,7 +81,8 @@ class UserSteps:
         if last is not None and self._weights.check is not None:
             changed, updates = last
             is_pending = any(
-                p.grad is not None and (p.grad._version == version or p.grad.to_dense().any())
+                p.grad is not None
+                and (p.grad._version == version or dtensors.local(p.grad).to_dense().any())
                 for p, (_, version) in changed.items()
             )
             if not (is_pending or (changed and self._state.strategy.updates > updates)):

@@ -15,7 +15,7 @@ from tune_sgd.settings.sources import SettingsSource
 from tune_sgd.trial.checksums import captured, checksum
 
 # A restored sweep may well run on other hardware.
-_IGNORED = {*declarations(PoolSettings), "coordinator_cpus", "placement_strategy"}
+_IGNORED = {*declarations(PoolSettings), "coordinator_cpus", "max_workers", "placement_strategy"}
 
 
 def name_for(base: str, source: SettingsSource) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import os
 import tempfile
 import time
@@ -16,7 +17,9 @@ from ray.tune import PlacementGroupFactory, Trainable
 
 from tune_sgd.errors import SettingsError, warn
 from tune_sgd.files import CHECKPOINT_FILE, retrying, sync
+from tune_sgd.pool.capacity import guard_data_tasks
 from tune_sgd.pool.devices import show_gpus
+from tune_sgd.pool.growth import Growth
 from tune_sgd.pool.launchers.base import Launcher
 from tune_sgd.pool.launchers.ray_actors import RayLauncher
 from tune_sgd.pool.pool import Pool
@@ -53,6 +56,7 @@ class PoolTrainable(Trainable):
     _launcher_class: ClassVar[type[Launcher]] = RayLauncher
 
     _session: Session[Runner[Any]] | None = None
+    _growth: Growth
     _history: HistoryWriter | None = None
     _working_dir: str | None = None
 
@@ -110,10 +114,12 @@ class PoolTrainable(Trainable):
         `parameters` come from `tune.with_parameters`, and join the hyperparameters.
         """
         group = self._settings_class
-        for name in parameters.keys() & {*flat_names(group), *shadowed_settings(group, parameters)}:
+        for name in parameters.keys() & flat_names(group):
             raise SettingsError(
                 f"The setting {name} came by with_parameters. Bind it with as_trainable."
             )
+        for name in shadowed_settings(group, parameters):
+            warn(f"{name!r} is taken for a hyperparameter. Bind the setting with as_trainable.")
         # Nothing here waits for a replica: after an error in setup, Tune would skip `cleanup`,
         # and after one in `reset_config` it would not retry the trial.
         source = SettingsSource.from_trial_config(self._settings_class, parameters | config)
@@ -123,13 +129,17 @@ class PoolTrainable(Trainable):
         spec = dataclasses.replace(spec, trial=self._trial_facts())
         launcher = self._new_launcher(spec, config)
         self._end_history()
+        if not launcher.settings.num_workers:
+            guard_data_tasks()
         if self._session is not None and _can_keep(self._session, spec, launcher.settings):
             self._session.pool.configure(launcher.settings)
             self._session.begin(spec)
+            self._growth.begin()
         else:
             self.cleanup()
             self._working_dir = os.getenv("TUNE_ORIG_WORKING_DIR")
             self._session = Session(Pool(launcher, spec), spec)
+            self._growth = Growth(self._session)
         if self._working_dir and self.trial_resources and not launcher.settings.num_workers:
             # Tune has just moved this process to the trial's folder. Real replicas stay behind.
             os.chdir(self._working_dir)
@@ -149,14 +159,11 @@ class PoolTrainable(Trainable):
 
     def step(self) -> dict[str, Any]:
         """One iteration. Tune calls it."""
-        session = self._live_session()
-        session.start()
-        start = time.perf_counter()
-        result = session.change(lambda runner: runner.iterate(), fatal=True)[0]
-        # Without start-up, or schedulers that count time would hold a cold start against it.
-        result["time_this_iter_s"] = time.perf_counter() - start
+        session, storage = self._live_session(), storage_of(self)
+        last = math.inf if storage is None else storage.last_iteration
+        result = self._growth.iterate(left=last - self.iteration)
         result.update(time_setup_s=session.take_setup_time(), restarts=session.restarts)
-        if (storage := storage_of(self)) is not None:
+        if storage is not None:
             # Result.from_path gives a checkpoint the last row that names it.
             result["checkpoint_dir_name"] = storage.next_checkpoint
         if session.spec.settings.stop_on_divergence and result["diverged"]:
@@ -199,7 +206,13 @@ class PoolTrainable(Trainable):
         """Ends the replicas. Tune calls it."""
         if self._session is not None:
             self._session.close()
+        self._give_back()
         self._end_history()
+
+    def _give_back(self) -> None:
+        """Frees the borrowed workers of a trial that has left this actor."""
+        if self._session is not None:
+            self._growth.end()
 
     def _store(self, folder: str | None) -> Any:
         # Tune would leave its own temporary folder behind after an error.

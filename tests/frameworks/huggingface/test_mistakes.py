@@ -29,6 +29,7 @@ def trained(config):
         ({"args": {"enable_jit_checkpoint": True}}, "enable_jit_checkpoint=True cannot"),
         ({"args": {"optim": "adalomo"}}, "optim='adalomo' cannot"),
         ({"settings": {"min_workers": 1}}, "min_workers=1.*split_batches"),
+        ({"settings": {"max_workers": 4}}, "max_workers=4.*split_batches"),
         ({"creator": trained}, "train it twice"),
         ({"creator": recipes.build_model}, "returned a BertForSequenceClassification"),
     ],

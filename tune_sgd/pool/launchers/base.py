@@ -29,6 +29,8 @@ class ReplicaHandle(abc.ABC):
         #: Ready once it has left a group that broke.
         self.left: Reply | None = None
         self.is_replacement = False
+        #: Whether it runs outside the reservation.
+        self.is_borrowed = False
 
     @property
     def host_name(self) -> str:
@@ -65,6 +67,18 @@ class Launcher(abc.ABC):
     @abc.abstractmethod
     def launch(self, slots: range) -> list[ReplicaHandle]:
         """Starts a replica in each slot, as soon as it has room. It does not wait for them."""
+
+    def may_borrow(self, held: int, placement: str, patience_s: float, settle: bool) -> int:
+        """How many replicas may run outside the reservation, of which `held` do. 0 if others wait.
+
+        `placement` is the trial's strategy. Other trials have `patience_s` to claim their part.
+        With `settle` it waits a moment and looks again, for an answer that will be acted on.
+        """
+        return 0
+
+    def borrow(self, slot: int) -> ReplicaHandle:
+        """Starts a replica that `may_borrow` has allowed. Killing it gives its resources back."""
+        return self.launch(range(slot, slot + 1))[0]
 
     def release(self) -> None:  # noqa: B027
         """Gives back what was reserved for the replicas."""

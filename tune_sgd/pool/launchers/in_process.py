@@ -31,10 +31,11 @@ class InProcessLauncher(Launcher):
 class _InProcessReplica(Replica):
     """Leaves the process's environment, threads and allocator as they are."""
 
-    def start(self, runner: str, hook: Serialized | None, gpus: Sequence[str], cpus: int) -> None:
+    def start(self, runner: str, hook: Serialized | None, gpus: Sequence[str], cpus: int) -> float:
         if hook is not None:
             hook.load()()
         self._import(runner)
+        return 0.0
 
     def listen(self, address: str, timeout_s: float) -> int:
         return 0

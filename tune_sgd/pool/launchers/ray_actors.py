@@ -8,10 +8,15 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 from tune_sgd.pool.calls import Call
+from tune_sgd.pool.capacity import guard_data_tasks
 from tune_sgd.pool.failure import Failure
+from tune_sgd.pool.idle import IdleResources
 from tune_sgd.pool.launchers.base import Launcher, ReplicaHandle, Reply
 from tune_sgd.pool.launchers.ray_objects import RaySerialized
 from tune_sgd.pool.placement import Bundle, Reservation
@@ -36,9 +41,23 @@ class RayLauncher(Launcher):
 
     def launch(self, slots: range) -> list[ReplicaHandle]:
         self.bundles += self._reservation.add(max(0, slots.stop - len(self.bundles)))
-        return [_ActorHandle(slot, self.bundles[slot], self.settings.resources) for slot in slots]
+        places = {slot: PlacementGroupSchedulingStrategy(*self.bundles[slot]) for slot in slots}
+        return [_ActorHandle(slot, places[slot], self.settings.resources) for slot in slots]
+
+    def may_borrow(self, held: int, placement: str, patience_s: float, settle: bool) -> int:
+        return self._idle.allowance(held, placement, patience_s, settle)
+
+    def borrow(self, slot: int) -> ReplicaHandle:
+        node, name = self._idle.claim()
+        place = NodeAffinitySchedulingStrategy(node, soft=False)
+        return _ActorHandle(slot, place, self.settings.resources, name)
+
+    @functools.cached_property
+    def _idle(self) -> IdleResources:
+        return IdleResources(self.settings.resources)
 
     def release(self) -> None:
+        self.bundles = [each for each in self.bundles if not self._reservation.holds(each)]
         self._reservation.release()
 
     def wait(self, replies: Sequence[Reply], count: int, timeout_s: float) -> list[Reply]:
@@ -80,6 +99,10 @@ class RayLauncher(Launcher):
 
 
 class ReplicaActor(Replica):
+    def __init__(self) -> None:
+        super().__init__()
+        guard_data_tasks()
+
     def locate(self) -> ReplicaLocation:
         node, gpus = ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
         gpu = str(gpus[0]) if gpus else None
@@ -98,14 +121,17 @@ def _actor_class() -> Any:
 
 
 class _ActorHandle(ReplicaHandle):
-    def __init__(self, slot: int, bundle: Bundle, resources: Mapping[str, float]) -> None:
+    def __init__(
+        self, slot: int, place: Any, resources: Mapping[str, float], name: str | None = None
+    ) -> None:
         custom = dict(resources)
         actor_class = _actor_class().options(
             num_cpus=custom.pop("CPU", 0),
             num_gpus=custom.pop("GPU", 0),
             memory=custom.pop("memory", None),
             resources=custom,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(bundle.group, bundle.number),
+            scheduling_strategy=place,
+            name=name,
         )
         self._actor = actor_class.remote()
         super().__init__(slot)

@@ -30,7 +30,6 @@ from tune_sgd.seeding import derive_seed, seed_all
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy
 from tune_sgd.strategies.backward_calls import Backward, intercepting
-from tune_sgd.strategies.replication import replicate
 from tune_sgd.timeline import Timeline
 from tune_sgd.training import health
 from tune_sgd.training.components import Components
@@ -63,6 +62,7 @@ class Fit(abc.ABC, Generic[_S]):
         self.spec, self.config = spec, spec.load_config()
         self.comm = Lockstep(group, lambda: (self.position.epoch, self.position.global_step))
         self.strategy = AfterBackwardStrategy(self.comm, Timeline())
+        self.strategy.checkpoint_frozen = getattr(spec.settings, "checkpoint_frozen", True)
         seed = saved["seed"] if saved else spec.seed
         self.state = TrainState(
             Components(self.strategy, None, []), split_config(self.config), seed
@@ -117,7 +117,7 @@ class Fit(abc.ABC, Generic[_S]):
     def adopt(self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Any) -> None:
         """Collective. Takes the objects as they are now for what the config builds."""
         strategy, comm = self.strategy, self.comm.at("the start of training")
-        replicate([model], comm)
+        strategy.place([model])
         strategy.models.append(model)
         for optimizer in optimizers:
             strategy.add_optimizer(optimizer)

@@ -60,6 +60,9 @@ class FrameworkRunner(Runner[Any]):
         if self._fit is not None and comm.size > 1:
             self._fit.comm.group = comm
 
+    def models(self) -> list[Any]:
+        return self._live_fit().strategy.models
+
     def loop_thread(self) -> int | None:
         return self._thread.ident
 

@@ -12,11 +12,17 @@ from typing import Any, Literal, Self, TypeVar, overload
 import torch
 from torch.utils.data import DataLoader
 
+from tune_sgd.data.ray_rows import RayRows
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.distributed.rendezvous import select_device
 from tune_sgd.errors import warn
 from tune_sgd.runners.function.cache import Cache
-from tune_sgd.runners.function.loaders import EvaluationLoader, TrainingLoader
+from tune_sgd.runners.function.loaders import (
+    EvaluationLoader,
+    TrainingLoader,
+    as_loader,
+    check_options,
+)
 from tune_sgd.runners.function.loop import Hooks, Loop
 from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.runners.loops.user_code import mistake, user_line
@@ -37,6 +43,23 @@ class TrialContext:
         seed: Seeds the global generators at once, and then each step. By default it is drawn.
         use_gpu: Trains on the first GPU.
         folder: The value of `trial.folder`.
+
+    Example:
+        >>> import torch, tune_sgd
+        >>> def train(config, trial):
+        ...     model = torch.nn.Linear(4, 1)
+        ...     optimizer = torch.optim.SGD(model.parameters(), config["lr"])
+        ...     loader = torch.utils.data.DataLoader(torch.randn(96, 4), batch_size=32)
+        ...     model, optimizer, loader = trial.prepare(model, optimizer, loader)
+        ...     for epoch in trial.epochs(2):
+        ...         for batch in loader:
+        ...             optimizer.zero_grad()
+        ...             model(batch).square().mean().backward()
+        ...             optimizer.step()
+        ...         print(epoch, trial.global_step)
+        >>> train({"lr": 0.1}, tune_sgd.TrialContext(seed=0))
+        0 3
+        1 6
     """
 
     def __init__(
@@ -100,34 +123,42 @@ class TrialContext:
         """Plain values and tensors that are checkpointed, such as the best loss so far."""
         return self._prepared.values
 
-    def prepare(self, *objects: Any) -> Any:
+    def prepare(self, *objects: Any, **loader_options: Any) -> Any:
         """Takes the modules, optimizers, schedulers and training loader, and returns them in order.
 
         A module moves to the device. The loader's batch is the global batch, and is cut among the
         ranks. Any other object with `state_dict` and `load_state_dict` is checkpointed whole.
         Call it on every rank, before the loop. One object comes back alone, not in a tuple.
+
+        A `ray.data.Dataset` comes back as a loader. It needs the keyword `batch_size`, and may have
+        `collate_fn`, `shuffle` and `drop_last`.
         """
         if self._loop.unit is not None:
             raise mistake(
                 "prepare comes after trial.epochs or trial.steps, which restore only what was "
                 "prepared before them. Move it above the loop."
             )
-        returned = [self._prepare_one(each) for each in objects]
+        check_options(objects, loader_options)
+        returned = [self._prepare_one(as_loader(each, loader_options)) for each in objects]
         return returned[0] if len(returned) == 1 else tuple(returned)
 
-    def prepare_eval(self, loader: DataLoader[Any]) -> Any:
+    def prepare_eval(self, loader: Any, **loader_options: Any) -> Any:
         """Cuts a validation or test loader among the ranks. Every rank must read it.
 
-        `len(loader)` and `len(loader.dataset)` are then this rank's.
+        `len(loader)` and `len(loader.dataset)` are then this rank's. A `ray.data.Dataset` takes
+        keywords as in `prepare`.
         """
+        check_options([loader], loader_options)
+        loader = as_loader(loader, loader_options)
         if isinstance(loader, EvaluationLoader):
             return loader
         loader = loader._original if isinstance(loader, TrainingLoader) else loader
         if not isinstance(loader, DataLoader):
             raise mistake(f"prepare_eval takes one DataLoader, but got a {type(loader).__name__}.")
         settings = self._loop.settings
-        self._validation = loader.dataset if self._validation is None else self._validation
-        if loader.dataset is not self._validation and settings.validation_samples is not None:
+        dataset = loader.dataset.original if isinstance(loader.dataset, RayRows) else loader.dataset
+        self._validation = dataset if self._validation is None else self._validation
+        if dataset is not self._validation and settings.validation_samples is not None:
             # A test score must not be cut short.
             settings = dataclasses.replace(settings, validation_samples=None)
             if not self.world_rank:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from tune_sgd import dtensors
 from tune_sgd.errors import SettingsError, warn
 from tune_sgd.runners.function.prepared import Prepared, has_state, refuse_wrapped
 from tune_sgd.runners.loops.user_code import mistake, user_frames, user_line
@@ -103,7 +104,7 @@ class Locals:
 
     def _mark(self, thing: Any) -> list[str]:
         models = nn.ModuleList(self._prepared.strategy.models)
-        saved = {each.data_ptr() for each in (*models.parameters(), *models.buffers())}
+        saved = {dtensors.local(t).data_ptr() for t in (*models.parameters(), *models.buffers())}
         try:
             return list(_marks(thing.state_dict(), saved))
         except Exception:  # It is not this trial's to understand.
@@ -115,7 +116,8 @@ def _marks(value: Any, saved: set[int]) -> Iterator[str]:
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _marks(item, saved)
     elif isinstance(value, torch.Tensor):
-        yield "" if value.data_ptr() in saved else repr(value.sum().item())
+        own = dtensors.local(value)
+        yield "" if own.data_ptr() in saved else repr(own.sum().item())
     elif isinstance(value, int | float | str):
         yield repr(value)
 

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from tune_sgd.data.batches import to_device
 from tune_sgd.data.loader import ShardedLoader
+from tune_sgd.data.ray_rows import RayRows, is_ray_dataset
 from tune_sgd.data.source import describe
 from tune_sgd.data.splitting import Cursor
 from tune_sgd.distributed.communicator import Communicator
@@ -19,7 +20,27 @@ from tune_sgd.runners.function.loop import Loop
 from tune_sgd.runners.loops.proxy import Proxy
 from tune_sgd.runners.loops.user_code import mistake, user_frames
 from tune_sgd.seeding import derive_seed, isolated_rng, seed_all
+from tune_sgd.settings.checks import check_count
 from tune_sgd.settings.groups import DataSettings
+
+
+def as_loader(thing: Any, options: Mapping[str, Any]) -> Any:
+    """A `DataLoader` over the rows of a Ray Dataset. Anything else is returned as it is."""
+    if not is_ray_dataset(thing):
+        return thing
+    known = ("batch_size", "collate_fn", "shuffle", "drop_last")
+    if "batch_size" not in options or options.keys() - set(known):
+        raise mistake(
+            "A Ray Dataset needs the keyword batch_size, which is the global batch, and may have "
+            f"{', '.join(known[1:])}. It got {', '.join(options) or 'none'}."
+        )
+    keywords = {**options, "batch_size": check_count("batch_size", options["batch_size"])}
+    return DataLoader(RayRows(thing, keywords.pop("shuffle", True)), **keywords)
+
+
+def check_options(objects: Sequence[Any], options: Mapping[str, Any]) -> None:
+    if options and not any(map(is_ray_dataset, objects)):
+        raise mistake(f"{next(iter(options))} is for a Ray Dataset. Give it to your DataLoader.")
 
 
 class _Resized(Proxy):
@@ -123,7 +144,7 @@ class TrainingLoader(_Loader):
 
 
 class EvaluationLoader(_Loader):
-    """Cut among the ranks. A stream, or data too small for all ranks, is read whole by each."""
+    """Cut among the ranks. Each reads all of an IterableDataset, or of data too small to cut."""
 
     def __init__(self, original: DataLoader[Any], loop: Loop, settings: DataSettings) -> None:
         """Collective."""
@@ -135,7 +156,7 @@ class EvaluationLoader(_Loader):
         self._loader = ShardedLoader(source, comm, settings.shard_data, settings.data_seed, 1)
         shares = self._loader.shares()
         all_have_some = all(comm.gather(any(local.samples for local in shares or ())))
-        self._is_cut = all_have_some or self._loader.per_rank
+        self._is_cut = all_have_some or self._loader.per_rank or bool(self._loader.scatter)
         if not self._is_cut:
             alone = Communicator(0, 1, comm.device, comm.backend)
             self._loader = ShardedLoader(source, alone, True, settings.data_seed, 1)
@@ -169,6 +190,7 @@ class EvaluationLoader(_Loader):
                     seed_all(derive_seed("validate", seed, index, rank))
                     loop.is_evaluating = True
                     yield self._placed(local.batch)
+            self._comm.idle()
         finally:
             loop.is_evaluating = False
             loop.evaluation_s += time.perf_counter() - start

@@ -14,17 +14,22 @@ from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.runners.loops.lockstep import Lockstep
 from tune_sgd.runners.loops.user_code import mistake
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy
-from tune_sgd.strategies.replication import replicate
 from tune_sgd.timeline import Timeline
 from tune_sgd.training.components import Components
-from tune_sgd.training.optimizer_state import is_stock
+from tune_sgd.training.optimizer_state import follow_models, is_stock
 from tune_sgd.training.state import TrainState
 
 
 class Prepared:
-    def __init__(self, group: Communicator, seed: int, config: SavedConfig) -> None:
+    def __init__(
+        self,
+        group: Communicator,
+        seed: int,
+        config: SavedConfig,
+        strategy_class: type[AfterBackwardStrategy] = AfterBackwardStrategy,
+    ) -> None:
         self.comm = Lockstep(group, self._moment)
-        self.strategy = AfterBackwardStrategy(self.comm, Timeline())
+        self.strategy = strategy_class(self.comm, Timeline())
         self.strategy.before_update = _refuse_early_update
         #: The modules, optimizers and schedulers, and the loop's position.
         self.state = TrainState(Components(self.strategy, None, []), config, seed)
@@ -49,6 +54,7 @@ class Prepared:
         if isinstance(thing, nn.Module):
             self._add_module(thing)
         elif isinstance(thing, Optimizer):
+            follow_models(thing)
             self.strategy.add_optimizer(thing)
         elif isinstance(thing, LRScheduler):
             self.state.schedulers.append(thing)
@@ -95,7 +101,12 @@ class Prepared:
                 "The model has lazy layers whose shapes are unknown. Call it once on a sample "
                 "batch before preparing it."
             )
-        replicate([module], self.comm.at("prepare()"))
+        self.comm.at("prepare()")
+        inside = set(nn.ModuleList(self.strategy.models).modules())
+        if not (self.strategy.is_sharded and module in inside):
+            self.strategy.place([module])
+        for optimizer in self.strategy.optimizers:
+            follow_models(optimizer)
         # A stock loss learns nothing, and its class weights may be a hyperparameter.
         if not (is_stock(module) and isinstance(module, torch.nn.modules.loss._Loss)):
             self.strategy.models.append(module)

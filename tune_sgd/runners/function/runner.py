@@ -16,6 +16,7 @@ from tune_sgd.runners.function.settings import FunctionSettings
 from tune_sgd.runners.paused_thread import LoopThread, PausedThread
 from tune_sgd.settings.groups import DataSettings
 from tune_sgd.settings.spec import RunSpec
+from tune_sgd.strategies.after_backward import AfterBackwardStrategy
 
 
 class _Call(Hooks):
@@ -32,7 +33,16 @@ class _Call(Hooks):
         thread: LoopThread,
     ) -> None:
         settings, config = spec.settings, spec.load_config()
-        prepared = Prepared(group, saved["seed"] if saved else spec.seed, split_config(config))
+        seed = saved["seed"] if saved else spec.seed
+        kind: type[AfterBackwardStrategy] = AfterBackwardStrategy
+        if settings.strategy == "fsdp" and group.size > 1:
+            # Only here, since the import takes time.
+            from tune_sgd.runners.function.sharded import ShardedLoopStrategy
+
+            kind = ShardedLoopStrategy
+        prepared, code = Prepared(group, seed, split_config(config), kind), spec.load_code()
+        prepared.strategy.fsdp_wrap = code.get("fsdp_wrap", ())
+        prepared.strategy.checkpoint_frozen = settings.checkpoint_frozen
         data = DataSettings(
             shard_data=settings.shard_data,
             data_seed=settings.data_seed,
@@ -41,12 +51,13 @@ class _Call(Hooks):
         self.comm, self.loop = prepared.comm, Loop(prepared, data, self)
         self.results = Results(self.loop, spec.trial, settings.worst or {})
         self.has_returned = False
+        self._settings = settings
         #: The checkpoint, for as long as it has yet to be loaded.
         self._saved = saved
         self._locals: guards.Locals | None = None
         if saved is not None:
             section.load_values(prepared, saved)
-        train = spec.load_code()["train"]
+        train = code["train"]
         trial = TrialContext._of(self.loop, cache, spec.trial.folder)
         self.thread = PausedThread(lambda: self._run(train, config, trial), group.device, thread)
 
@@ -54,6 +65,8 @@ class _Call(Hooks):
         self.has_returned = self.has_returned or self.thread.advance()
 
     def begin_loop(self) -> None:
+        for loader in self.loop.loaders:
+            loader.check_growth(self._settings.max_workers, self._settings.num_workers)
         self._locals = guards.Locals(self.loop.prepared)
         self.section = section.Section(self.loop, self.results)
         if self._saved is not None:
@@ -140,6 +153,7 @@ class FunctionRunner(Runner[FunctionSettings]):
     def detach(self) -> None:
         if self._call is not None:
             self._call.comm.group = None
+            self._call.loop.prepared.strategy.detach()
             # Loader subprocesses are forks, with copies of the group's sockets.
             for loader in self._call.loop.loaders:
                 loader.stop_subprocesses()
@@ -148,6 +162,11 @@ class FunctionRunner(Runner[FunctionSettings]):
         super().attach(comm)
         if self._call is not None and comm.size > 1:
             self._call.comm.group = comm
+            if (strategy := self._call.loop.prepared.strategy).is_sharded:
+                strategy.attach(comm)
+
+    def models(self) -> list[Any]:
+        return [] if self._call is None else self._call.loop.prepared.strategy.models
 
     def loop_thread(self) -> int | None:
         return self._thread.ident

@@ -6,7 +6,6 @@ from typing import Any
 
 from tune_sgd.checkpoint.attributes import digest
 from tune_sgd.checkpoint.encoding import decode, encode
-from tune_sgd.checkpoint.weights import weights_of
 from tune_sgd.errors import CheckpointError, warn
 from tune_sgd.runners.function.loop import Loop
 from tune_sgd.runners.function.prepared import Prepared
@@ -58,7 +57,9 @@ class Section:
         }
         # As `load_model` expects them: it is given the trained modules alone.
         state["models"] = [models[index] for index in trained]
-        state["inference"] = [weights_of(module) for module in self._prepared.inference]
+        strategy = self._prepared.strategy
+        originals = [strategy.models[index] for index in trained]
+        state["inference"] = strategy.states_of_copies(self._prepared.inference, originals)
         state["changed_buffers"] = [
             f"{trained.index(int(owner))}:{name}"
             for owner, _, name in (key.partition(":") for key in changed)

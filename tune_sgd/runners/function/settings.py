@@ -1,14 +1,20 @@
 """The function runner's settings. They import no torch, since the coordinator reads them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tune_sgd.metrics import is_number
 from tune_sgd.settings import checks
 from tune_sgd.settings.declaration import borrowed, setting
-from tune_sgd.settings.groups import DataSettings, PoolSettings, RunSettings, TrialSettings
+from tune_sgd.settings.groups import (
+    DataSettings,
+    LoopSettings,
+    PoolSettings,
+    RunSettings,
+    TrialSettings,
+)
 
 #: In the result of a function that has returned, if the trial's last row already says all.
 NOTHING_NEW = "tune_sgd_nothing_new"
@@ -37,6 +43,10 @@ class FunctionSettings(TrialSettings, PoolSettings, RunSettings):
     _: KW_ONLY
     worst: Mapping[str, float] | None = setting(None, _check_worst, shown="by the key's name")
     """What a diverged trial reports for each key."""
+    strategy: str = setting("ddp", checks.one_of("ddp", "fsdp"))
+    """``"fsdp"`` shards the prepared modules. See `Large models <large-models.rst>`__."""
+    fsdp_wrap: Sequence[type | str] | None = borrowed(LoopSettings, "fsdp_wrap")
+    checkpoint_frozen: bool = borrowed(LoopSettings, "checkpoint_frozen")
     data_seed: int = borrowed(DataSettings, "data_seed")
     shard_data: bool = borrowed(DataSettings, "shard_data")
     validation_samples: int | None = borrowed(DataSettings, "validation_samples")

@@ -90,6 +90,8 @@ class Gradients:
         self._is_pending |= not is_evaluating
         if self._comm.size == 1:
             call.run()
+        elif is_evaluating and strategy.is_sharded:
+            self._run_sharded(call, 1 / self._comm.size)
         elif is_evaluating:
             strategy.add_unsynced(self._run(call), 1 / self._comm.size)
         else:
@@ -121,6 +123,16 @@ class Gradients:
         finally:
             self._in_backward = False
 
+    def _run_sharded(self, call: Backward, share: float) -> None:
+        """FSDP sums the gradients during the pass, so it needs the share before it."""
+        self._strategy.begin_step(share)
+        self._in_backward = True
+        try:
+            call.run()
+        finally:
+            self._in_backward = False
+            self._strategy.end_step()
+
     def _exchange(self, call: Backward, batch: LocalBatch | None, declared: Weight | None) -> None:
         if call.creates_graph:
             raise mistake(
@@ -134,7 +146,7 @@ class Gradients:
             terms = terms_of(loss, batch.size)
         is_logged = loss is not None and declared != "sum" and not call.retains_graph
         variables = logged_loss.variables_of(loss) if loss is not None and is_logged else []
-        fresh = self._run(call)
+        fresh = [] if strategy.is_sharded else self._run(call)
         own = (
             1 if batch is None else batch.samples,
             declared,
@@ -155,7 +167,10 @@ class Gradients:
             self.is_weighted |= len(each) > 1 and declared != "sum"
         total = 1.0 if declared == "sum" else sum(weights)
         share = self.share = weights[self._comm.rank] / total
-        if self.no_sync:
+        if strategy.is_sharded:
+            self._run_sharded(call, share)
+            strategy.buffers.share_known(self._comm)
+        elif self.no_sync:
             strategy.add_unsynced(fresh, share)
         else:
             strategy.is_unsynced = any(part.is_unsynced for part in parts)
@@ -179,7 +194,7 @@ class Gradients:
             if all(terms is not None for *_, terms in counted):
                 self._check.judge(counted)
         except SettingsError as error:
-            if not self._strategy.optimizers:
+            if not self._strategy.optimizers or self._strategy.is_sharded:
                 raise mistake(str(error)) from None
             reached = zip(self._strategy.parameters, parts[0].kinds, strict=True)
             self._fault = mistake(str(error)), [(p, p.grad) for p, kind in reached if kind]

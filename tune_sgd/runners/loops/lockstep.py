@@ -40,6 +40,13 @@ class Lockstep(Communicator):
             raise _parted(places, self.group.gather(user_line()))
         return list(values)
 
+    def scatter(self, values: Sequence[Any] | None) -> Any:
+        return (values and values[0]) if self.group is None else self.group.scatter(values)
+
+    def idle(self) -> None:
+        if self.group is not None:
+            self.group.idle()
+
     def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
         if self.group is not None:
             # Through `data`, so that a graph which has saved a buffer can still run backward.

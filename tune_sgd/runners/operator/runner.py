@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from tune_sgd import dtensors
 from tune_sgd.checkpoint.encoding import decode, has_tags, split_config
-from tune_sgd.checkpoint.weights import weights_of
+from tune_sgd.checkpoint.weights import has_backbone_of
 from tune_sgd.data.creation import Data, DataCache
 from tune_sgd.data.loader import ShardedLoader, loader_for, make_loaders
 from tune_sgd.data.splitting import Cursor
@@ -19,8 +20,10 @@ from tune_sgd.runners.base import Runner
 from tune_sgd.runners.operator.settings import OperatorSettings
 from tune_sgd.seeding import derive_seed, seed_all
 from tune_sgd.serialization import Serialized
+from tune_sgd.settings.checks import check_virtual_workers
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.clipping import parameters_of
+from tune_sgd.strategies.sync_batch_norm import SyncBatchNorms
 from tune_sgd.training.components import build_components
 from tune_sgd.training.loop import TrainingLoop
 from tune_sgd.training.loss_weights import LossWeights
@@ -33,6 +36,7 @@ from tune_sgd.training.operator import (
 from tune_sgd.training.prediction import Predictions
 from tune_sgd.training.state import FIELDS, TrainState
 from tune_sgd.training.switches import forget_compiled_code
+from tune_sgd.training.virtual_ranks import VirtualRanks
 
 
 class OperatorRunner(Runner[OperatorSettings]):
@@ -72,6 +76,9 @@ class OperatorRunner(Runner[OperatorSettings]):
         in_place = (
             state["seed"] == loop.state.seed and not has_state and loop.state.can_load_in_place
         )
+        # A weight that the checkpoint leaves out may have been trained since. Not `and`: under
+        # FSDP the check is collective.
+        in_place &= has_backbone_of(loop.operator.models, state["models"])
         if not all(self.comm.gather(in_place)):
             forget_compiled_code()
             code = self._spec.load_code()
@@ -99,9 +106,19 @@ class OperatorRunner(Runner[OperatorSettings]):
             for loader in filter(None, (self.loop.train_loader, self.loop.validation_loader)):
                 loader.stop_subprocesses()
 
+    def attach(self, comm: Communicator) -> None:
+        super().attach(comm)
+        if self.strategy is not None:
+            for loader in filter(None, (self.loop.train_loader, self.loop.validation_loader)):
+                loader.attach(self.strategy.comm)
+
     def progress(self) -> tuple[int, int | None] | None:
         steps = None if self.strategy is None else self.loop.steps
         return None if steps is None else (steps.batches, steps.length)
+
+    def depends_on_ranks(self) -> str | None:
+        draws = "a step that draws random numbers" if self.loop.state.draws else None
+        return super().depends_on_ranks() or draws
 
     def update_scheduler(self, metric: float | None) -> None:
         schedule = self.loop.state.schedule
@@ -128,32 +145,38 @@ class OperatorRunner(Runner[OperatorSettings]):
         return data.dumps(chunk)
 
     def call_with_operator(self, function: Serialized) -> bytes:
-        return function.dumps(function.load()(self.loop.operator))
+        result = function.load()(self.loop.operator)
+        self.loop.state.strategy.comm.idle()
+        return function.dumps(result)
 
     def model_recipe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """On rank 0, a checkpoint's fields for the models, and the config that built them."""
         state, wanted = self.loop.state, self.comm.rank == 0
         assert self._data is not None
-        fields = {"models": state.strategy.model_states(wanted), "seed": state.seed}
+        takes_part = wanted or state.strategy.is_sharded
+        fields = {"models": state.strategy.model_states(takes_part), "seed": state.seed}
         fields["changed_buffers"] = state.strategy.buffers.changed()
-        fields["inference"] = self._inference_weights(wanted)
+        fields["inference"] = self._inference_weights(takes_part)
+        if state.strategy.is_sharded:
+            fields = dtensors.gathered(fields, wanted)
         return fields, self._data.add_to(self._spec.load_config(), copied=True) if wanted else {}
 
     def _inference_weights(self, wanted: bool) -> list[dict[str, Any]]:
         """Empty if the models for inference are the trained ones."""
-        models = inference_models(self.loop.operator)
-        is_own = wanted and models != self.loop.operator.models
-        return [weights_of(model) for model in models if is_own]
+        models, trained = inference_models(self.loop.operator), self.loop.operator.models
+        is_own = wanted and models != trained
+        return self.loop.state.strategy.states_of_copies(models, trained) if is_own else []
 
     def _loader_for(self, data: Serialized, role: str) -> ShardedLoader:
         options = self._spec.load_code().get("dataloader_config", {})
         batch_size = self.loop.train_loader.batch_size
         settings = dataclasses.replace(self._spec.settings, batch_size=batch_size)
-        return loader_for(data.load(), role, settings, options, self.comm)
+        comm = self.loop.state.strategy.comm
+        return loader_for(data.load(), role, settings, options, comm, settings.virtual_workers)
 
     def _build(self, code: Mapping[str, Any], seed: int) -> TrainingLoop:
         assert self._data is not None
-        settings, comm = self._spec.settings, self.comm
+        settings = self._spec.settings
         is_kept = settings.data_keys is not None
         config = self._data.add_to(self._spec.load_config(), copied=is_kept)
         given_config = split_config(config)
@@ -161,14 +184,25 @@ class OperatorRunner(Runner[OperatorSettings]):
         overridden = overridden_hooks(operator_class)
         user_steps = bool({"train_batch", "train_epoch"} & overridden)
 
+        check_virtual_workers(virtual := settings.virtual_workers, self.comm.size)
         seed_all(seed)
-        components = build_components(code, config, comm, settings, self.timeline, user_steps)
+        components = build_components(
+            code, config, self.comm, settings, self.timeline, user_steps, settings.checkpoint_frozen
+        )
         state, criterion = TrainState(components, given_config, seed), components.criterion
+        comm = state.strategy.comm
         for model in state.strategy.models if is_kept else ():
             self._data.unshare(model)
         least = 2 if state.strategy.buffers.has_batch_norm else 1
         options = code.get("dataloader_config", {})
-        train, validation = make_loaders(self._data, settings, options, comm, seed, least)
+        train, validation = make_loaders(self._data, settings, options, comm, seed, least, virtual)
+        for loader in filter(None, (train, validation)):
+            loader.check_growth(settings.max_workers, settings.num_workers)
+        if virtual and SyncBatchNorms(state.strategy.models):
+            raise SettingsError(
+                "SyncBatchNorm needs all ranks' parts of a batch at once, but virtual_workers runs "
+                "them in turn. Use BatchNorm, or leave out virtual_workers."
+            )
 
         operator: TrainingOperator = operator_class()
         weights = LossWeights(operator, state, overridden, settings.micro_batch_size)
@@ -178,9 +212,12 @@ class OperatorRunner(Runner[OperatorSettings]):
         seed_all(derive_seed("setup", seed))
         operator.setup(config)
         if user_steps:
-            state.strategy.watch_user_steps(operator_class.__name__, bool(weights.micro_batch_size))
+            accumulates = bool(weights.micro_batch_size or virtual)
+            state.strategy.watch_user_steps(operator_class.__name__, accumulates)
 
         state.finish_building(settings.scheduler_step_freq, operator.criterion)
+        if virtual:
+            state.virtual = VirtualRanks(train.virtual_ranks, virtual, state.strategy.buffers)
         if comm.rank == 0 and not user_steps:
             _warn_of_untrained_loss(operator)
         if state.schedule.follows("validation") and validation is None:

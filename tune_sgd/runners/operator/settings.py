@@ -51,7 +51,7 @@ class Creators:
     training_operator_cls: type | None = setting(
         None, _check_operator_class, code=True, shown="``TrainingOperator``"
     )
-    """See :doc:`operators`."""
+    """See `Operators <operators.rst>`__."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +59,11 @@ class TrainerSettings(PoolSettings, LoopSettings, RunSettings, Creators):
     """What `PyTorchTrainer` takes."""
 
     runner = "tune_sgd.runners.operator.runner:OperatorRunner"
+
+    virtual_workers: int | None = setting(None, check_count, flat=False)
+    """Learns and reports what this many workers would, on any number of real ones up to it. See
+    `Using idle workers <workers.rst>`__. In a trial's config it goes under the key
+    ``"tune_sgd"``."""
 
 
 @dataclass(frozen=True, kw_only=True)

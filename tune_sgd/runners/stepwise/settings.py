@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tune_sgd.runners.operator.settings import Creator, Creators
-from tune_sgd.settings.checks import check_count, function_of
+from tune_sgd.settings.checks import check_count, function_of, one_of
 from tune_sgd.settings.declaration import borrowed, setting
 from tune_sgd.settings.groups import ReplicaSettings, RunSettings, StrategySettings
 
@@ -17,5 +17,7 @@ class StepwiseSettings(ReplicaSettings, StrategySettings, RunSettings):
     )
     """``f(worker_idx, device_idx)``: a module whose call gives its mean loss."""
     optimizer_creator: Creator | None = borrowed(Creators, "optimizer_creator")
+    strategy: str = setting("ddp", one_of("ddp", "ps", simple="ddp"))
+    """``"ps"`` is a sharded parameter server. ``"simple"`` means ``"ddp"``."""
     devices_per_worker: int = setting(1, check_count)
     """The replicas that make one worker."""

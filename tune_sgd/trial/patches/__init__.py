@@ -1,4 +1,4 @@
-"""All use of Ray's private names: one module for each workaround of a fault in Tune.
+"""All use of Tune's private names: one module for each workaround of a fault in Tune.
 
 tests/trial/test_patches.py shows each fault on a trainable of another package, so a test fails
 once Ray no longer needs its workaround.

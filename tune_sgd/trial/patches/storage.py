@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ class Storage(NamedTuple):
     next_checkpoint: str
     #: The keys that Tune looks for in every result, as `sweep_metrics.py` noted them.
     sweep_metrics: tuple[str, ...]
+    #: The iteration at which Tune will stop the trial at the latest, noted there too.
+    last_iteration: float
 
 
 def storage_of(trainable: Trainable) -> Storage | None:
@@ -30,7 +33,8 @@ def storage_of(trainable: Trainable) -> Storage | None:
         index, name = storage.current_checkpoint_index, storage._make_checkpoint_dir_name
         names = name(index), name(index + 1)
         metrics = getattr(storage, "tune_sgd_metrics", ())
-        return Storage(storage.storage_filesystem, storage.trial_fs_path, *names, metrics)
+        last = getattr(storage, "tune_sgd_last_iteration", math.inf)
+        return Storage(storage.storage_filesystem, storage.trial_fs_path, *names, metrics, last)
     except RAY_CHANGED as error:
         warn_changed("trials keep no history of their own", error)
         return None

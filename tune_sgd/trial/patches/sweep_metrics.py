@@ -1,8 +1,12 @@
-"""Without this, a report that lacks the sweep's metric ends the whole sweep."""
+"""Without this, a report that lacks the sweep's metric ends the whole sweep.
 
+A trial would also start replicas to grow into just before its last iteration.
+"""
+
+import math
 from typing import Any
 
-from ray.tune.result import AUTO_RESULT_KEYS, DEFAULT_METRIC
+from ray.tune.result import AUTO_RESULT_KEYS, DEFAULT_METRIC, TRAINING_ITERATION
 
 from tune_sgd.trial.patches.base import CONTROLLER, Around, is_ours, workaround
 
@@ -29,3 +33,13 @@ def _tell(controller: Any, trial: Any) -> None:
         names += searched if isinstance(searched, list | tuple) else [searched]
         wanted = dict.fromkeys(name for name in names if name not in _NOT_THE_USERS)
         trial.storage.tune_sgd_metrics = tuple(wanted)
+        trial.storage.tune_sgd_last_iteration = _last_iteration(controller, trial)
+
+
+def _last_iteration(controller: Any, trial: Any) -> float:
+    scheduler, stopper = controller._scheduler_alg, controller._stopper
+    limits = [trial.stopping_criterion.get(TRAINING_ITERATION)]
+    limits += [getattr(s, "_max_iter", None) for s in getattr(stopper, "_stoppers", [stopper])]
+    if getattr(scheduler, "_time_attr", None) == TRAINING_ITERATION:
+        limits.append(getattr(scheduler, "_max_t", None))
+    return min(filter(None, limits), default=math.inf)

@@ -1,0 +1,55 @@
+"""`checkpoint_frozen=False`: leaving out the frozen weights that the creator will build again."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from tune_sgd import dtensors
+
+#: In a model's saved weights, the digest of each weight that was left out, by its name.
+KEY = "tune_sgd_frozen"
+Digests = Mapping[str, int]
+
+
+def digests_of(state: Mapping[str, Any]) -> dict[str, int]:
+    """For the plain parameters of a `state_dict(keep_vars=True)`. Collective for sharded ones."""
+    plain = {
+        name: value
+        for name, value in state.items()
+        if (type(value) is nn.Parameter and value.layout == torch.strided)
+        or dtensors.is_sharded(value)
+    }
+    # Tied weights are read once.
+    by_tensor = {each: _digest(dtensors.whole(each)) for each in dict.fromkeys(plain.values())}
+    return {name: by_tensor[parameter] for name, parameter in plain.items()}
+
+
+def without_backbone(state: Mapping[str, Any], built: Digests) -> dict[str, Any]:
+    """`state` with digests in place of the weights that are frozen and still as `built`."""
+    # By their values, since a frozen weight may have been trained earlier, or be a moving average.
+    frozen = {k: v for k, v in state.items() if k in built and not getattr(v, "requires_grad", 1)}
+    left_out = {name: now for name, now in digests_of(frozen).items() if now == built[name]}
+    kept = {name: value for name, value in state.items() if name not in left_out}
+    return kept | {KEY: left_out} if left_out else kept
+
+
+def differing(state: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+    """The weights that `saved` leaves out, and that have other values in `state`."""
+    left_out = saved.get(KEY, {})
+    now = digests_of({name: state[name] for name in left_out if name in state})
+    return [name for name, digest in left_out.items() if now.get(name) != digest]
+
+
+def is_left_out_of(value: Any) -> bool:
+    """Whether a checkpoint, or a part of one, lacks any frozen weight."""
+    if isinstance(value, dict):
+        return KEY in value or any(map(is_left_out_of, value.values()))
+    return isinstance(value, list) and any(map(is_left_out_of, value))
+
+
+def _digest(tensor: torch.Tensor) -> int:
+    values = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return zlib.crc32(values.data, zlib.crc32(f"{tensor.dtype} {tuple(tensor.shape)}".encode()))

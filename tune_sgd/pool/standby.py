@@ -1,0 +1,75 @@
+"""`Standby`: borrowed replicas outside the group, which are starting or wait for another trial."""
+
+import itertools
+import time
+
+from tune_sgd.pool.failure import Failure
+from tune_sgd.pool.launchers.base import ReplicaHandle, Reply
+from tune_sgd.pool.pool import ROOM_WAIT_S, Pool
+
+
+class Standby:
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._launcher = pool, pool.launcher
+        self._slots = itertools.count(max(1, pool.settings.num_workers))
+        self._ready: list[ReplicaHandle] = []
+        #: Each one that is starting, the reply that says it has, and when it was launched.
+        self._starting: dict[ReplicaHandle, tuple[Reply, float]] = {}
+        #: Why one could not start.
+        self.failure: str | None = None
+
+    def __len__(self) -> int:
+        return len(self._ready) + len(self._starting)
+
+    def borrow(self, count: int) -> None:
+        """It does not wait. The launcher's `may_borrow` must just have allowed as many."""
+        for slot in itertools.islice(self._slots, count):
+            handle = self._launcher.borrow(slot)
+            handle.is_borrowed = True
+            self._starting[handle] = self._pool.start_outside(handle), time.monotonic()
+
+    def add(self, handles: list[ReplicaHandle]) -> None:
+        self._ready += handles
+
+    def take(self, count: int) -> list[ReplicaHandle]:
+        taken, self._ready = self._ready[:count], self._ready[count:]
+        return taken
+
+    def take_failure(self) -> str | None:
+        failure, self.failure = self.failure, None
+        return failure
+
+    def ready(self, wait_s: float) -> int:
+        """How many can join. 0 while some are still importing, so that the run is rebuilt once."""
+        replies = [reply for reply, _ in self._starting.values()]
+        done, is_importing = self._launcher.wait(replies, len(replies), wait_s), False
+        for handle, (reply, launched) in list(self._starting.items()):
+            waited_s = time.monotonic() - launched
+            if reply in done:
+                self._settle(handle, self._launcher.result(reply))
+            elif waited_s > self._pool.settings.start_timeout_s:
+                self._settle(handle, Failure("timeout", "A replica did not start in time."))
+            elif self._launcher.wait([handle.placed], 1, 0):
+                is_importing = True
+            elif waited_s > 3 * ROOM_WAIT_S:
+                self._settle(handle, Failure("lost", "Another trial has taken its place."))
+        return 0 if is_importing else len(self._ready)
+
+    def give_back(self, keep: int = 0) -> None:
+        for handle in [*self._ready, *self._starting][keep:]:
+            self._starting.pop(handle, None)
+            if self._launcher.is_running:
+                handle.kill()
+        self._ready = self._ready[:keep]
+
+    def _settle(self, handle: ReplicaHandle, started: Reply) -> None:
+        del self._starting[handle]
+        if not isinstance(started, Failure):
+            handle.location, handle.gpus = started
+            self._ready.append(handle)
+            return
+        # One that found no room may be tried again. One that ran and failed would only repeat it.
+        placed = self._launcher.wait([handle.placed], 1, 0)
+        if placed and not isinstance(self._launcher.result(handle.placed), Failure):
+            self.failure = started.summary
+        handle.kill()
