@@ -26,7 +26,14 @@ WARM, COLD, LOOP = "tune_sgd", "tune_sgd without reuse", "tune_sgd, own loop"
 ONE_CALL, TUNED = "sweep", "tuned tune.run"
 V2, V2_POLLED, V1 = "Train v2", "Train v2, short poll", "Train v1"
 OPTUNA, OPTUNA_LOADER = "Optuna", "Optuna, DataLoader"
+GROWING, PLAIN, BARE = "tune_sgd, 1 to 2 workers", "plain Tune", "bare processes"
+THREADS, OPTUNA_ALONE = "plain Tune, 2 threads a trial", "Optuna, a process a core"
 COMMANDS = {
+    THREADS: [SCRIPTS / "by_plain_tune.py", "--threads"],
+    OPTUNA_ALONE: [SCRIPTS / "by_optuna_alone.py"],
+    GROWING: [SCRIPTS / "by_tune_sgd.py", "--reuse", "--growing"],
+    PLAIN: [SCRIPTS / "by_plain_tune.py"],
+    BARE: [SCRIPTS / "by_bare_processes.py"],
     WARM: [SCRIPTS / "by_tune_sgd.py", "--reuse"],
     COLD: [SCRIPTS / "by_tune_sgd.py"],
     LOOP: [SCRIPTS / "by_tune_sgd.py", "--reuse", "--own-loop"],
@@ -46,7 +53,7 @@ for framework, flags in FRAMEWORKS.items():
 
 class Outcome(NamedTuple):
     seconds: float
-    #: The mean of the trials' last validation accuracies.
+    #: The mean of the trials' last validation accuracies. With a target, the best.
     accuracy: float
 
 
@@ -55,11 +62,12 @@ def digits():
     return torch.tensor(images / 16).float(), torch.tensor(labels)
 
 
-def write_data(folder, inputs, targets, held_out):
+def write_data(folder, inputs, targets, held_out, flat=True):
     """As one file of tensors, so that no contender spends its time on decoding."""
     order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))
     parts = order[held_out:], order[:held_out]
-    torch.save([(inputs[rows].flatten(1), targets[rows]) for rows in parts], folder / "data.pt")
+    inputs = inputs.flatten(1) if flat else inputs
+    torch.save([(inputs[rows], targets[rows]) for rows in parts], folder / "data.pt")
 
 
 def sweep(name, folder, trials, epochs, *flags):
@@ -72,9 +80,10 @@ def sweep(name, folder, trials, epochs, *flags):
         sys.exit(f"{done.stdout}\n{name} failed.")
     accuracies = json.loads((folder / "accuracies.json").read_text())
     (folder / "accuracies.json").unlink()
-    assert len(accuracies) == trials
+    has_target = any(flag.startswith("--target") for flag in flags)
+    assert has_target or len(accuracies) == trials
     print(f"{name}: {seconds:.1f} s", flush=True)
-    return Outcome(seconds, statistics.mean(accuracies))
+    return Outcome(seconds, (max if has_target else statistics.mean)(accuracies))
 
 
 def contest(title, folder, peers, trials, epochs, own=WARM):

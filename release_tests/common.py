@@ -1,5 +1,6 @@
 """What the benchmarks and release tests share. Import it first: it keeps Ray on this machine."""
 
+import compileall
 import os
 import platform
 import sys
@@ -13,6 +14,8 @@ ROOT = Path(__file__).resolve().parent.parent
 FOLDERS = [str(ROOT / "release_tests"), str(ROOT / "examples"), str(ROOT)]
 sys.path[:0] = FOLDERS
 os.environ["PYTHONPATH"] = os.pathsep.join(FOLDERS)
+# As pip would have. Under PYTHONDONTWRITEBYTECODE, every process would compile the package anew.
+compileall.compile_dir(ROOT / "tune_sgd", quiet=1)
 
 _missed = []
 

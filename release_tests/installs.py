@@ -1,6 +1,7 @@
 """The last commit installs into a clean venv, and runs the README's sweep and its report there.
 
-By default from a wheel, an sdist and a git URL. With --oldest, at the lowest version of each
+By default from a wheel, an sdist and a git URL. With --extras, each extra is installed alone and
+imported instead. With --oldest, it installs the lowest version of each
 dependency that setup.py admits, and the test suite runs too.
 """
 
@@ -8,6 +9,7 @@ import argparse
 import email
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +19,15 @@ from pathlib import Path
 from local_ray import keep_ray_local
 
 ROOT = Path(__file__).resolve().parent.parent
+#: For each extra, what it must make importable.
+EXTRAS = {
+    "demo": "sklearn",
+    "optuna": "ray.tune.search.optuna, optuna.importance, sklearn",
+    "lightning": "tune_sgd.lightning.runner",
+    "huggingface": "tune_sgd.huggingface.runner",
+    "mosaic": "tune_sgd.mosaic.runner",
+    "test": "pytest, hypothesis",
+}
 
 
 def run(*command, cwd):
@@ -38,7 +49,7 @@ def install(python, folder, *requirements):
     """Returns the new venv's folder of programs."""
     folder.mkdir()
     run(python, "-m", "venv", "venv", cwd=folder)
-    run(folder / "venv/bin/pip", "install", *requirements, "scikit-learn", cwd=folder)
+    run(folder / "venv/bin/pip", "install", *requirements, cwd=folder)
     return folder / "venv/bin"
 
 
@@ -55,10 +66,20 @@ def try_out(programs, clone):
     print(f"{folder.name}: {accuracy}% test accuracy, and a report", flush=True)
 
 
+def try_extras(wheel, scratch):
+    for extra, modules in EXTRAS.items():
+        programs = install(sys.executable, scratch / extra, f"{wheel}[{extra}]")
+        run(programs / "pip", "check", cwd=scratch)
+        run(programs / "python", "-c", f"from tune_sgd import *; import {modules}", cwd=scratch)
+        shutil.rmtree(scratch / extra)
+        print(f"[{extra}] installs alone", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--oldest", metavar="PYTHON", help="the oldest Python that setup.py admits")
-    oldest = parser.parse_args().oldest
+    parser.add_argument("--extras", action="store_true")
+    oldest = (args := parser.parse_args()).oldest
     os.environ.pop("PYTHONPATH", None)
     with tempfile.TemporaryDirectory() as scratch:
         scratch = Path(scratch)
@@ -66,6 +87,8 @@ def main():
         run("git", "clone", ROOT, clone, cwd=scratch)
         run(sys.executable, "-m", "build", cwd=clone)
         (wheel,), (sdist,) = clone.glob("dist/*.whl"), clone.glob("dist/*.tar.gz")
+        if args.extras:
+            return try_extras(wheel, scratch)
         if oldest:
             tools = ["omegaconf", "optuna", "tensorboard", "torchmetrics"]
             wanted = {"oldest": [f"{wheel}[test]", *lowest_versions(wheel), *tools]}
@@ -73,7 +96,9 @@ def main():
             sources = {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}"}
             wanted = {name: ["-c", clone / "constraints.txt", s] for name, s in sources.items()}
         python = oldest or sys.executable
-        venvs = [install(python, scratch / name, *each) for name, each in wanted.items()]
+        venvs = [
+            install(python, scratch / name, *each, "scikit-learn") for name, each in wanted.items()
+        ]
         # Only now, since pip may have settings in the real HOME.
         keep_ray_local()
         for programs in venvs:

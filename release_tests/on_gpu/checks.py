@@ -101,6 +101,40 @@ def _random_model(config):
     return nn.Sequential(nn.Dropout(0.1), toys.batch_norm_mlp(config))
 
 
+def virtual_workers(machine):
+    random = {"model_creator": _random_model, "batch_size": 16, "dataloader_config": {}}
+    with machine.trainer(2, shared=True, **random) as real:
+        real.train()
+        expected = toys.weights(real)
+    with machine.trainer(**random, virtual_workers=2) as virtual:
+        virtual.train()
+        toys.assert_close(virtual, expected, 1e-4)
+
+
+def fsdp_on_nccl(machine):
+    _check_fsdp(machine, shared=False)
+
+
+def fsdp_sharing_a_gpu(machine):
+    _check_fsdp(machine, shared=True)
+
+
+def _check_fsdp(machine, shared):
+    if torch.__version__ < "2.13":
+        raise SkippedError("it needs torch 2.13")
+    with machine.trainer(2, shared) as run, tempfile.TemporaryDirectory() as folder:
+        for precision, tolerance in (("fp32", 1e-4), ("bf16", 2e-3), ("fp16", 2e-3)):
+            settings = machine.settings(2, shared, max_grad_norm=0.5, precision=precision)
+            begin(run, **settings).train()
+            expected = toys.weights(run)
+            begin(run, **settings, strategy="fsdp").train(7)
+            path = run.save(Path(folder, "run.pt"))
+            begin(run, **settings, strategy="fsdp").restore(path)
+            run.train()
+            assert run.validate()["val_samples"] == 7  # Its last batch leaves rank 1 with nothing.
+            toys.assert_close(toys.flat(run.get_model()), expected, tolerance)
+
+
 def resume_and_kill(machine):
     random = {"model_creator": _random_model, "batch_size": 8, "dataloader_config": {}}
     with tempfile.TemporaryDirectory() as folder:
@@ -190,7 +224,8 @@ def the_step_never_waits_for_the_gpu(machine):
 
 ALL = [
     *(precisions, one_rank_on_nccl, two_ranks_on_nccl, two_ranks_sharing_a_gpu),
-    *(an_error_stalls_no_rank, sync_batch_norm, resume_and_kill, kill_on_nccl),
+    *(an_error_stalls_no_rank, sync_batch_norm, virtual_workers, resume_and_kill, kill_on_nccl),
+    *(fsdp_on_nccl, fsdp_sharing_a_gpu),
     *(a_checkpoint_opens_with_no_gpu, data_drawn_on_the_device_is_alike),
     *(memory_is_freed_between_trials, the_step_never_waits_for_the_gpu),
 ]

@@ -128,5 +128,5 @@ if args.mutate:
     before, after = rates_in_use()
     work.hand_in(folder, [after / before])
 else:
-    trials = run({"lr": tune.grid_search(work.rates(args.trials)), "epochs": args.epochs})
+    trials = run({"lr": tune.grid_search(work.rates(args)), "epochs": args.epochs})
     work.hand_in(folder, (trial.last_result[ACCURACY] for trial in trials))

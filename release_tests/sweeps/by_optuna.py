@@ -7,7 +7,7 @@ from optuna_integration import TorchDistributedTrial
 from torch.nn.parallel import DistributedDataParallel
 
 args = work.arguments("--dataloader")
-rates, data = work.rates(args.trials), work.load(args.folder)
+rates, data = work.rates(args), work.load(args.folder)
 batches = work.loaded if args.dataloader else work.sliced
 
 

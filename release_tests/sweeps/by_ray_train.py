@@ -35,7 +35,7 @@ def run_v2(config):
 
 
 ray.init(address="local", num_cpus=1 + work.WORKERS, include_dashboard=False)
-space = {"lr": tune.grid_search(work.rates(args.trials))}
+space = {"lr": tune.grid_search(work.rates(args))}
 trainable = run_v2
 if args.v1:
     scaling = train.ScalingConfig(num_workers=work.WORKERS)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import tune_sgd
 from tune_sgd import PyTorchTrainer, as_trainable
 
-args = work.arguments("--reuse", "--own-loop", "--tuned", "--one-call")
+args = work.arguments("--reuse", "--own-loop", "--tuned", "--one-call", "--growing")
 folder, epochs = args.folder, args.epochs
 
 
@@ -31,17 +31,20 @@ def own_loop(config, trial):
         trial.report(val_accuracy=correct / len(validation.dataset))
 
 
-ray.init(address="local", num_cpus=1 + work.WORKERS, include_dashboard=False)
+workers = {"num_workers": work.WORKERS}
+if args.growing:
+    workers = {"num_workers": 1, "max_workers": work.WORKERS, "coordinator_cpus": 0}
+ray.init(address="local", num_cpus=work.WORKERS + (not args.growing), include_dashboard=False)
 trainable = PyTorchTrainer.as_trainable(
     model_creator=lambda config: work.make_model(folder),
     data_creator=lambda config: work.load(folder),
     optimizer_creator=work.make_optimizer,
     loss_creator=nn.CrossEntropyLoss,
     batch_size=work.BATCH,
-    num_workers=work.WORKERS,
+    **workers,
 )
 trainable = as_trainable(own_loop, num_workers=work.WORKERS) if args.own_loop else trainable
-space, path = {"lr": tune.grid_search(work.rates(args.trials))}, tempfile.mkdtemp(dir=folder)
+space, path = {"lr": tune.grid_search(work.rates(args))}, tempfile.mkdtemp(dir=folder)
 if args.one_call:
     experiment = tune_sgd.sweep(
         trainable, space, path=path, metric="val_accuracy", max_iterations=epochs
@@ -56,10 +59,10 @@ else:
     analysis = tune.run(
         trainable,
         config=space,
-        stop={"training_iteration": epochs},
+        stop=work.tune_stopper(args) if args.target < 1 else {"training_iteration": epochs},
         reuse_actors=args.reuse,
         storage_path=path,
         verbose=0,
         **options,
     )
-    work.hand_in(folder, (trial.last_result["val_accuracy"] for trial in analysis.trials))
+    work.hand_in(folder, (trial.last_result.get("val_accuracy", 0) for trial in analysis.trials))

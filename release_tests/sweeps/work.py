@@ -1,9 +1,10 @@
-"""The work that every contender does: an MLP under SGD on two replicas, at a grid of rates."""
+"""The work that every contender does: an MLP or a CNN under SGD, at a list of rates."""
 
 import argparse
 import json
 from pathlib import Path
 
+import models
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -18,13 +19,34 @@ def arguments(*flags):
     parser.add_argument("folder", type=Path, help="holds data.pt, and takes the results")
     parser.add_argument("--trials", type=int, required=True)
     parser.add_argument("--epochs", type=int, required=True)
+    parser.add_argument("--target", type=float, default=2, help="ends the sweep at this accuracy")
+    parser.add_argument("--draw", type=int, help="the seed of random rates, in place of a grid")
     for flag in flags:
         parser.add_argument(flag, action="store_true")
     return parser.parse_args()
 
 
-def rates(count):
-    return torch.linspace(0.005, 0.05, count, dtype=torch.float64).tolist()
+def rates(args):
+    if args.draw is None:
+        return torch.linspace(0.005, 0.05, args.trials, dtype=torch.float64).tolist()
+    draws = torch.rand(args.trials, generator=torch.Generator().manual_seed(args.draw))
+    return (10 ** (-4 + 3 * draws)).tolist()
+
+
+def tune_stopper(args):
+    from ray import tune
+
+    class AtTarget(tune.Stopper):
+        best = 0.0
+
+        def __call__(self, trial_id, result):
+            self.best = max(self.best, result["val_accuracy"])
+            return result["training_iteration"] >= args.epochs
+
+        def stop_all(self):
+            return self.best >= args.target
+
+    return AtTarget()
 
 
 def load(folder):
@@ -33,8 +55,10 @@ def load(folder):
 
 
 def make_model(folder):
-    inputs = load(folder)[0].tensors[0].shape[1]
-    return nn.Sequential(nn.Linear(inputs, 256), nn.ReLU(), nn.Linear(256, 10))
+    inputs = load(folder)[0].tensors[0]
+    if inputs.ndim == 4:
+        return models.small_cnn()
+    return nn.Sequential(nn.Linear(inputs.shape[1], 256), nn.ReLU(), nn.Linear(256, 10))
 
 
 def make_optimizer(model, config):
@@ -51,6 +75,23 @@ def sliced(data, seed, shuffle):
     order = torch.randperm(len(data), generator=generator) if shuffle else torch.arange(len(data))
     own = order[: len(data) // WORKERS * WORKERS][dist.get_rank() :: WORKERS]
     return ([t.index_select(0, rows) for t in data.tensors] for rows in own.split(BATCH // WORKERS))
+
+
+def train_alone(folder, data, config, epochs):
+    """The loop of a peer that gives each trial one process. Yields each epoch's accuracy."""
+    (inputs, targets), validation = (part.tensors for part in data)
+    model = make_model(folder)
+    optimizer = make_optimizer(model, config)
+    for _ in range(epochs):
+        for rows in torch.randperm(len(inputs)).split(BATCH):
+            optimizer.zero_grad()
+            scores = model(inputs.index_select(0, rows))
+            nn.functional.cross_entropy(scores, targets.index_select(0, rows)).backward()
+            optimizer.step()
+        with torch.no_grad():
+            batches = zip(*(each.split(BATCH) for each in validation), strict=True)
+            correct = sum((model(images).argmax(1) == labels).sum() for images, labels in batches)
+        yield correct.item() / len(validation[1])
 
 
 def loaded(data, seed, shuffle):
