@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Runs a command so that any Ray it starts stays on this machine.
 LOCAL := $(BIN)/python release_tests/local_ray.py
+# Sweeps spend much of their time waiting, so the tests run in two processes. ARGS=-n0 for one.
+PYTEST := -m pytest -n 2 --dist worksteal
 
 # Composer pins an older torch and takes 6 GB, so it has a venv of its own, kept between checkouts.
 MOSAIC_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tune_sgd/venv-mosaic
@@ -13,33 +15,35 @@ TORCH_TESTS := $(addprefix tests/,checkpoint contract data distributed function 
 
 .PHONY: demo test test-slow test-frameworks test-mosaic bench release soak lint docs clean
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.installed-demo
 	rm -rf results/digits
 	$(LOCAL) $(BIN)/python examples/digits_asha.py
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -m 'not slow and not frameworks' $(ARGS)
+	$(BIN)/python $(PYTEST) -m 'not slow and not frameworks' $(ARGS)
 
 test-slow: $(VENV)/.installed
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 test-frameworks: $(VENV)/.installed
-	$(BIN)/python -m pytest -m frameworks $(ARGS)
+	$(BIN)/python $(PYTEST) -m frameworks $(ARGS)
 
 # The core's quick tests run here too, as the check of the older torch.
 test-mosaic: $(MOSAIC_STAMP)
-	$(MOSAIC_VENV)/bin/python -m pytest tests/mosaic $(ARGS)
-	$(MOSAIC_VENV)/bin/python -m pytest -m 'not ray and not frameworks' $(TORCH_TESTS) $(ARGS)
+	$(MOSAIC_VENV)/bin/python $(PYTEST) tests/mosaic $(ARGS)
+	$(MOSAIC_VENV)/bin/python $(PYTEST) -m 'not ray and not frameworks' $(TORCH_TESTS) $(ARGS)
 
 bench: $(VENV)/.installed
 	status=0; for script in release_tests/bench_*.py; do $(BIN)/python $$script || status=1; done; exit $$status
 
 release: $(VENV)/.installed
 	$(BIN)/python release_tests/installs.py
+	$(BIN)/python release_tests/installs.py --extras
 	$(BIN)/python release_tests/pbt_example.py
 	$(BIN)/python release_tests/fashion_accuracy.py
 
 soak: $(VENV)/.installed
+	$(BIN)/python release_tests/soak_sweeps.py
 	$(BIN)/python release_tests/soak_kills.py
 	$(BIN)/python release_tests/soak_pools.py
 	$(BIN)/python release_tests/soak_stops.py
@@ -60,6 +64,11 @@ clean:
 $(VENV)/.installed: setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(VENV)/.installed-demo: setup.py constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[demo]'
 	touch $@
 
 # Only the dependencies stay installed: the tests import the package from the checkout.
