@@ -118,7 +118,7 @@ def test_a_coordinator_that_dies_in_a_save_doubles_no_row(small_ray, tmp_path, i
     assert len(experiment.lineage(experiment.trials["trial_id"][0])) == 4
 
 
-def test_what_is_kept_and_what_a_second_call_does(small_ray, tmp_path):
+def test_what_is_kept_and_what_a_second_call_does(small_ray, tmp_path, capsys):
     def kept():
         return sorted(f"{p.parent.name[-1]}:{p.name[-1]}" for p in tmp_path.glob("*/checkpoint_*"))
 
@@ -126,11 +126,13 @@ def test_what_is_kept_and_what_a_second_call_does(small_ray, tmp_path):
     call = {"path": tmp_path, "metric": "val_loss", "keep": 1}
     first = sweep(quick(), space, max_iterations=4, **call)
     assert kept() == ["0:3", "1:2", "1:3"]
+    assert "nothing was trained" not in capsys.readouterr().err
 
     before = files(tmp_path)
     pd.testing.assert_frame_equal(
         sweep(quick(), space, max_iterations=4, **call).history, first.history
     )
+    assert "nothing was trained" in capsys.readouterr().err
 
     def mended(config, trial):
         counting(config, trial)

@@ -1,5 +1,7 @@
 """What a sweep says and writes as it ends."""
 
+import sys
+
 from tune_sgd.analysis import report
 from tune_sgd.analysis.experiment import Experiment, load_experiment
 from tune_sgd.errors import TuneSGDError
@@ -19,6 +21,8 @@ def finish(
             f"Every trial in {store.path} has failed. To retry them, pass force_resume=True. The "
             f"first error was {trials[0].error}"
         )
+    if not has_run:
+        print(f"{store.path} already holds this sweep, so nothing was trained.", file=sys.stderr)
     lacking = "a finite score" if len(sweep.rows) else "a result yet"
     print(report.winner(sweep, goal) if goal else f"No trial has {lacking}.")
     if any(trial.end is None for trial in trials):
