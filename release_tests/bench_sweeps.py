@@ -5,6 +5,7 @@ mean of those two runs.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -112,6 +113,20 @@ def cost_of_one_call(title, folder, trials, epochs, rounds=3):
     common.target(f"{title}, {ONE_CALL} / {TUNED}", statistics.median(ratios), most=1.03)
 
 
+def phases(folder, trials, epochs, rounds=3):
+    """Where the time of a short sweep goes."""
+    runs = []
+    for _ in range(rounds):
+        start = time.time()
+        sweep(WARM, folder, trials, epochs, "--phases")
+        marks = json.loads((folder / "marks.json").read_text())
+        ends = [start, *marks[:3], marks[-1], time.time()]
+        runs.append([later - earlier for earlier, later in itertools.pairwise(ends)])
+    names = ["imports", "ray.init", "to the first result", "to the last result", "exit"]
+    medians = map(statistics.median, zip(*runs, strict=True))
+    common.print_table(["phase", "seconds"], zip(names, medians, strict=True))
+
+
 def framework_contest(framework, folder, trials):
     ours, theirs = f"{WARM}, {framework}", f"{V2}, {framework}"
     growth = [sweep(name, folder, 1, 1, "--mutate").accuracy for name in (ours, theirs)]
@@ -124,7 +139,8 @@ def framework_contest(framework, folder, trials):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=16)
-    parser.add_argument("--only", choices=["digits", "loop", "one-call", "fashion", *FRAMEWORKS])
+    parts = ["digits", "phases", "loop", "one-call", "fashion", *FRAMEWORKS]
+    parser.add_argument("--only", choices=parts)
     parser.add_argument("--data", help="a folder with Fashion-MNIST")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -137,6 +153,9 @@ def main():
                 common.target(f"digits, {v2} / {WARM}", times[v2], least=15)
                 common.target(f"digits, {v2} / {COLD}", times[v2] / times[COLD], least=2)
             common.target(f"digits, {V1} / {WARM}", times[V1], least=10)
+        if args.only in (None, "phases"):
+            write_data(folder, *digits(), held_out=360)
+            phases(folder, args.trials, epochs=5)
         if args.only in (None, "loop"):
             write_data(folder, *digits(), held_out=360)
             times = contest("digits, own loop", folder, [V2_POLLED], args.trials, 5, own=LOOP)

@@ -1,6 +1,8 @@
 """The sweep on tune_sgd, at its default strategy and back end."""
 
+import json
 import tempfile
+import time
 
 import ray
 import torch
@@ -12,8 +14,15 @@ from torch.utils.data import DataLoader
 import tune_sgd
 from tune_sgd import PyTorchTrainer, as_trainable
 
-args = work.arguments("--reuse", "--own-loop", "--tuned", "--one-call", "--growing")
+args = work.arguments("--reuse", "--own-loop", "--tuned", "--one-call", "--growing", "--phases")
 folder, epochs = args.folder, args.epochs
+#: When the imports and `ray.init` ended, and when each result came.
+marks = [time.time()]
+
+
+class Marks(tune.Callback):
+    def on_trial_result(self, **_):
+        marks.append(time.time())
 
 
 def own_loop(config, trial):
@@ -35,6 +44,7 @@ workers = {"num_workers": work.WORKERS}
 if args.growing:
     workers = {"num_workers": 1, "max_workers": work.WORKERS, "coordinator_cpus": 0}
 ray.init(address="local", num_cpus=work.WORKERS + (not args.growing), include_dashboard=False)
+marks.append(time.time())
 trainable = PyTorchTrainer.as_trainable(
     model_creator=lambda config: work.make_model(folder),
     data_creator=lambda config: work.load(folder),
@@ -51,7 +61,7 @@ if args.one_call:
     )
     work.hand_in(folder, experiment.trials["val_accuracy"])
 else:
-    options = {}
+    options = {"callbacks": [Marks()]} if args.phases else {}
     if args.tuned:
         # What it takes for tune.run to keep the best epoch and our logs, as `sweep` does.
         saving = tune.CheckpointConfig(checkpoint_frequency=1)
@@ -66,3 +76,5 @@ else:
         **options,
     )
     work.hand_in(folder, (trial.last_result.get("val_accuracy", 0) for trial in analysis.trials))
+    if args.phases:
+        (folder / "marks.json").write_text(json.dumps(marks))
