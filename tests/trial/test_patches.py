@@ -126,15 +126,24 @@ def test_a_retry_keeps_its_place_at_the_barrier(small_ray, tmp_path, trainable, 
             judged.append([state.last_train_time for state in self._trial_state.values()])
             return [], []
 
+        def on_trial_result(self, controller, trial, result):
+            (tmp_path / f"heard-{result['training_iteration']}").touch()
+            return super().on_trial_result(controller, trial, result)
+
     class FailingOnce(trainable):
         def step(self):
-            if self.iteration == 2 and not (proof := tmp_path / "failed").exists():
+            is_due = self.trial_id.endswith("0") and self.iteration == 2
+            if is_due and not (proof := tmp_path / "failed").exists():
+                # Tune goes wrong only if the other trial already waits at the next barrier.
+                assert wait_until((tmp_path / "heard-4").exists)
                 proof.touch()
                 raise RuntimeError("once")
             return super().step()
 
     options = {"num_samples": 2, "max_failures": 1, "scheduler": pbt(Watching, synch=True)}
     sweeps.run(FailingOnce, tmp_path, 7, **options)
+    assert (tmp_path / "failed").exists()
+    assert judged[:2] == [[2, 2], [4 if fixed else 3, 4]]
     assert (judged == [[2, 2], [4, 4], [6, 6]]) == fixed
 
 
