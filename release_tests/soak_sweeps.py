@@ -196,10 +196,8 @@ def main():
     check_all_end(descendants(), 180)
     common.target("cases that failed", failed, most=0)
     left = set(os.listdir("/dev/shm")) - segments
-    # A DataLoader names each batch's segment for an instant, and a kill can fall into that.
-    of_torch = {name for name in left if name.startswith("torch_")}
-    print(f"Segments that torch's killed loaders left: {sorted(of_torch)}")
-    common.target("other segments left", len(left - of_torch), most=0)
+    print(f"Left in /dev/shm: {sorted(left)}")
+    common.target("segments left", len(left), most=0)
     common.finish()
 
 

@@ -168,7 +168,7 @@ def _nothing_is_left():
     yield
     wait_until(lambda: set(leftovers()) <= before)
     assert set(leftovers()) <= before
-    # A loader in a parallel test may name a segment for an instant.
+    # A plain DataLoader in a parallel test may name a segment for an instant.
     assert wait_until(lambda: segments() <= segments_before), segments()
 
 

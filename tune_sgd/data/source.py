@@ -19,6 +19,7 @@ from torch.utils.data import (
 
 from tune_sgd.data.pickling import Pickled, PicklesByValue
 from tune_sgd.data.ray_rows import RayRows, is_ray_dataset
+from tune_sgd.data.shared_memory import use_nameless_blocks
 from tune_sgd.data.splitting import even_parts
 from tune_sgd.errors import SettingsError
 from tune_sgd.settings.groups import DEFAULT_BATCH_SIZE, DataSettings
@@ -206,6 +207,7 @@ class _WorkerStart(PicklesByValue):
     users_function: Callable[[int], None] | None
 
     def __call__(self, worker_id: int) -> None:
+        use_nameless_blocks()
         if sys.platform == "linux" and dist.is_initialized() and dist.get_world_size() > 1:
             # A fork holds copies of the replica's sockets. If it outlived a killed replica, the
             # other ranks would not see them close.

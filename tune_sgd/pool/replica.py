@@ -85,6 +85,10 @@ class Replica:
         finally:
             gc.freeze()
             gc.enable()
+        from tune_sgd.data.shared_memory import use_nameless_blocks
+
+        # For the loaders that a trial does not rebuild, such as Composer's.
+        use_nameless_blocks()
         return time.process_time()
 
     def start_beside(
