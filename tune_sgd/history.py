@@ -40,6 +40,11 @@ class Text(str):
     """Stands for a path or an enum's member, which the history holds as text."""
 
 
+def start_time(start: Mapping[str, Any]) -> float:
+    """When an attempt began. 0 if an older version wrote it, so that it keeps its place."""
+    return stamp if isinstance(stamp := start.get("timestamp"), float) else 0.0
+
+
 def format_of(encoded: Any) -> int:
     if isinstance(encoded, dict) and not encoded.keys().isdisjoint(_NEWER):
         return FORMAT_VERSION

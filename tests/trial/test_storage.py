@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -94,11 +95,93 @@ def test_the_ledger_has_each_event_once(faults, appends):
 def test_a_sweep_rewinds_a_history_of_several_files(tmp_path):
     with Unsteady(appends=False, overwrites=False).mounted() as storage:
         writer = HistoryWriter(storage, f"{tmp_path}/a", "a", {})
-        for row in range(1, 5):
-            writer.add_result({"trial_id": "a", "training_iteration": row})
-            writer.add_checkpoint(f"checkpoint_{row}", 0)
+        write_rows(writer, range(1, 5))
     Store(tmp_path).rewind(ledger.TrialRecord("a", {}, "", "checkpoint_2"))
     assert load_experiment(tmp_path).history["training_iteration"].tolist() == [1, 2]
+
+
+def test_older_files_with_one_start_and_no_timestamp_are_read_and_rewound(tmp_path):
+    (tmp_path / "a").mkdir()
+    start = {"format": 1, "stint": "x", "trial_id": "a", "config": {}, "parent": None}
+    lines = [{"__event__": "start", **start}]
+    for row in (1, 2, 3):
+        lines.append({"trial_id": "a", "training_iteration": row})
+        lines.append({"__event__": "checkpoint", "name": f"c{row}", "of": None, "time_s": 0})
+    for number, line in enumerate(lines):
+        (tmp_path / "a" / f"tune_sgd_history_{number}.jsonl").write_text(f"{json.dumps(line)}\n")
+    assert load_experiment(tmp_path).history["training_iteration"].tolist() == [1, 2, 3]
+    Store(tmp_path).rewind(ledger.TrialRecord("a", {}, "", "c2"))
+    write_rows(HistoryWriter(Unsteady(), f"{tmp_path}/a", "a", {}), [3, 4])
+    assert load_experiment(tmp_path).history["training_iteration"].tolist() == [1, 2, 3, 4]
+
+
+class Outage(Unsteady):
+    """While it is down, a full disk takes only empty files, and a lost mount takes nothing."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.is_down, create_dir = kind, False, self.create_dir
+        self.create_dir = lambda path: self._refuse("lost") or create_dir(path)
+
+    def open(self, path, mode, **options):
+        self._refuse("lost")
+        open(path, "ab").close()
+        self._refuse("full")
+        return super().open(path, mode, **options)
+
+    def _refuse(self, kind):
+        if self.is_down and kind == self.kind:
+            raise OSError(errno.EIO, kind)
+
+
+def write_rows(writer, rows):
+    for row in rows:
+        writer.add_result({"trial_id": "a", "training_iteration": row})
+        writer.add_checkpoint(f"checkpoint_{row}", 0)
+
+
+@pytest.mark.filterwarnings("ignore:Cannot write the history")
+@pytest.mark.parametrize("kind", ["full", "lost"])
+@pytest.mark.parametrize("stored", [0, 1])
+@pytest.mark.parametrize("late", [3, 4, 5])
+def test_an_attempt_may_write_after_the_next_has_begun(tmp_path, kind, stored, late):
+    """Tune starts a trial again without waiting for its old actor to end."""
+    with Outage(kind).mounted() as storage:
+        old = HistoryWriter(storage, f"{tmp_path}/a", "a", {"lr": 1})
+        write_rows(old, range(1, stored + 1))
+        storage.is_down = True
+        write_rows(old, range(stored + 1, 3))
+        storage.is_down = False
+        new = HistoryWriter(storage, f"{tmp_path}/a", "a", {"lr": 2})
+        write_rows(new, range(3, late + 1))
+        old.flush()
+        write_rows(new, range(late + 1, 6))
+
+    def rows():
+        history = load_experiment(tmp_path).history
+        return history[["training_iteration", "config/lr"]].to_numpy().tolist()
+
+    expected = [[1, 1], [2, 1], [3, 2], [4, 2], [5, 2]]
+    assert rows() == expected
+    for last in (4, 3, 1):
+        Store(tmp_path).rewind(ledger.TrialRecord("a", {}, "", f"checkpoint_{last}"))
+        assert rows() == expected[:last]
+
+
+@pytest.mark.filterwarnings("ignore:Cannot write the history")
+@pytest.mark.parametrize("kind", ["full", "lost"])
+def test_a_failed_attempts_late_row_does_not_replace_the_retrys(tmp_path, kind):
+    Store(tmp_path).add("trial", id="a", config={}, pickled="")
+    with Outage(kind).mounted() as storage:
+        failed, retry = (HistoryWriter(storage, f"{tmp_path}/a", "a", {}) for _ in range(2))
+        storage.is_down = True
+        failed.add_result({"trial_id": "a", "training_iteration": 1, "by": "the failed one"})
+        storage.is_down = False
+        write_rows(retry, [1, 2, 3])
+        failed.flush()
+    history = load_experiment(tmp_path).history
+    assert history["training_iteration"].tolist() == [1, 2, 3]
+    assert "by" not in history
 
 
 def test_a_file_is_on_the_disk_before_it_gets_its_name(trainer, tmp_path, monkeypatch):

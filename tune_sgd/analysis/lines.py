@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -37,23 +38,24 @@ def lines_of(folder: Folder, trial: TrialFolder) -> Iterator[Line]:
 
 
 def _history(folder: Folder, trial: TrialFolder, names: list[str]) -> Iterator[Line]:
-    started, orphans = False, 0
-    seen: set[str] = set()
+    attempts: dict[str, list[Line]] = {}
+    stint, orphans = None, 0
+    seen: set[tuple[str | None, str]] = set()
     for name in names:
         for line in _parse(folder, trial, name):
             if isinstance(line, str):
                 # What follows a damaged start would pass for rows of the config before it.
-                started = started and '"start"' not in line and '"parent"' not in line
+                stint = None if '"start"' in line or '"parent"' in line else stint
                 continue
             event = line.get(history.EVENT)
-            started = started or event == "start"
+            stint = line["stint"] if event == "start" else stint
             if len(names) > 1:
                 # A write that failed is made again in a new file, though it may have got through.
-                if (text := repr(line)) in seen:
+                if (key := (stint, repr(line))) in seen:
                     continue
-                seen.add(text)
-            if started:
-                yield line
+                seen.add(key)
+            if stint is not None:
+                attempts.setdefault(stint, []).append(line)
             elif event is None:
                 orphans += 1
     if orphans:
@@ -61,6 +63,11 @@ def _history(folder: Folder, trial: TrialFolder, names: list[str]) -> Iterator[L
             f"Left out {orphans} results of {trial.name}, because the start line that holds their "
             "config is damaged or missing. Restore its history from a copy."
         )
+    ordered = list(attempts.values())
+    if len(names) > 1:
+        # One file is in order as it is, even if the machines' clocks disagree.
+        ordered.sort(key=lambda lines: history.start_time(lines[0]))
+    return itertools.chain.from_iterable(ordered)
 
 
 def _another_trainables(folder: Folder, trial: TrialFolder) -> Iterator[Line]:

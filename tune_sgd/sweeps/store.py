@@ -17,6 +17,7 @@ from tune_sgd.errors import SettingsError, TuneSGDError
 from tune_sgd.files import replacing, retrying, sync
 from tune_sgd.ledger import Ledger, TrialRecord
 from tune_sgd.pool.launchers.ray_objects import RaySerialized
+from tune_sgd.sweeps.rewinding import rewind_history
 
 _LOCK = ".tune_sgd_lock"
 
@@ -65,18 +66,7 @@ class Store:
         for later in folder.glob("checkpoint_*"):
             if later.name > (trial.checkpoint or ""):
                 shutil.rmtree(later)
-        paths, ends = sorted(folder.glob(f"{history.PREFIX}*{history.SUFFIX}")), {}
-        for path in paths if trial.checkpoint else ():
-            lines = path.read_bytes().splitlines(keepends=True)
-            for number, line in enumerate(lines, 1):
-                if _checkpoint_in(line) == trial.checkpoint:
-                    ends[path] = lines[:number]
-        if trial.checkpoint is None or ends:
-            for path in (path for path in paths if not ends or path > max(ends)):
-                path.unlink()
-        for path, kept in ends.items():
-            with replacing(path) as partial:
-                partial.write_bytes(b"".join(kept))
+        rewind_history(folder, trial.checkpoint)
 
     def _write(self, line: bytes) -> None:
         """Appends, or writes the file anew where that fails, as on a mounted object store."""
@@ -129,10 +119,3 @@ def config_fields(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def config_of(trial: TrialRecord) -> dict[str, Any]:
     return pickle.loads(base64.b64decode(trial.pickled))  # type: ignore[no-any-return]
-
-
-def _checkpoint_in(line: bytes) -> str | None:
-    with contextlib.suppress(ValueError, AttributeError):
-        if (event := json.loads(line)).get(history.EVENT) == "checkpoint":
-            return str(event.get("name"))
-    return ""

@@ -25,18 +25,23 @@ class HistoryWriter:
         self._folder = folder
         self._attempt = uuid.uuid4().hex[:12]
         encoded = history.encode(config)
-        self._start: dict[str, Any] | None = {
+        self._start = {
             history.EVENT: "start",
             "format": history.format_of(encoded),
             "stint": self._attempt,
             "trial_id": trial_id,
+            # Its last lines may be stored after the next attempt's first, so readers sort by this.
+            "timestamp": time.time(),
             "config": encoded,
         }
+        #: The start line, which begins this attempt's part of each file. Made with the first line.
+        self._header = ""
         #: The row whose weights the replicas hold now.
         self._origin: dict[str, Any] | None = None
         #: The lines that are not known to be stored.
         self._unwritten: list[str] = []
-        #: Whether it appends to one file. None until the first line.
+        self._has_folder = self._has_appended = False
+        #: Whether it appends to one file. None until the first line, and False after any failure.
         self._appends: bool | None = None
         #: If not: the numbered file that it writes, the lines there, and the most that it takes.
         self._name, self._most_lines = "", _LINES_A_FILE
@@ -71,20 +76,21 @@ class HistoryWriter:
             )
 
     def _write(self, record: Mapping[str, Any]) -> None:
-        text = json.dumps(record, default=repr) + "\n"
-        if self._start is not None:
+        if not self._header:
             # The blank line ends a line that a kill left half written.
-            text = "\n" + json.dumps({**self._start, "parent": self._origin}) + "\n" + text
-            self._start = None
-        self._unwritten.append(text)
+            self._header = "\n" + json.dumps({**self._start, "parent": self._origin}) + "\n"
+        self._unwritten.append(json.dumps(record, default=repr) + "\n")
         self.flush()
 
     def _store(self) -> None:
-        if self._appends is None:
+        if not self._has_folder:
+            # After a failure, the next attempt may already be appending.
+            may_append = self._appends is None and self._filesystem.type_name == "local"
+            self._appends = False
             self._filesystem.create_dir(self._folder)
+            self._has_folder = True
             # Numbered files are read last, so once there is one, later lines must follow it.
-            is_local = self._filesystem.type_name == "local"
-            self._appends = is_local and not any(Path(self._folder).glob(f"{history.PREFIX}_*"))
+            self._appends = may_append and not any(Path(self._folder).glob(f"{history.PREFIX}_*"))
         if self._appends:
             try:
                 self._append()
@@ -99,7 +105,8 @@ class HistoryWriter:
     def _append(self) -> None:
         path = Path(self._folder, history.PREFIX + history.SUFFIX)
         with path.open("a", encoding="utf-8") as file:
-            file.write("".join(self._unwritten))
+            file.write(("" if self._has_appended else self._header) + "".join(self._unwritten))
+        self._has_appended = True
 
     def _write_numbered_file(self) -> None:
         if not 0 < len(self._lines) < self._most_lines:
@@ -107,7 +114,7 @@ class HistoryWriter:
         lines = self._lines + self._unwritten
         try:
             with self._filesystem.open_output_stream(f"{self._folder}/{self._name}") as stream:
-                stream.write("".join(lines).encode())
+                stream.write("".join([self._header, *lines]).encode())
         except OSError:
             # That may have emptied the file, and some stores never overwrite. So all its lines
             # go to a new file, and none is written twice from now on.

@@ -1,0 +1,63 @@
+"""Cutting a trial's history back to the checkpoint that it will go on from."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tune_sgd import history
+from tune_sgd.files import replacing
+
+
+class _Place(NamedTuple):
+    """Sorts as the reader does: by when the attempt began, then by file and line."""
+
+    began: float
+    path: Path
+    number: int
+
+
+def rewind_history(folder: Path, checkpoint: str | None) -> None:
+    """A history that does not name the checkpoint stays whole."""
+    paths = list(folder.glob(f"{history.PREFIX}*{history.SUFFIX}"))
+    if checkpoint is None:
+        for path in paths:
+            path.unlink()
+        return
+    files = {path: _placed_lines(path) for path in paths}
+    ends = [
+        place
+        for lines in files.values()
+        for place, line in lines.items()
+        if (event := _parsed(line)).get(history.EVENT) == "checkpoint"
+        and event.get("name") == checkpoint
+    ]
+    for path, lines in files.items() if ends else ():
+        # Inside one file the order is known, whatever the clocks said.
+        own = [end.number for end in ends if end.path == path]
+        kept = [
+            line
+            for place, line in lines.items()
+            if (place.number <= max(own) if own else place <= max(ends))
+        ]
+        if not any(map(bytes.strip, kept)):
+            path.unlink()
+        elif len(kept) < len(lines):
+            with replacing(path) as partial:
+                partial.write_bytes(b"".join(kept))
+
+
+def _placed_lines(path: Path) -> dict[_Place, bytes]:
+    placed, began = {}, 0.0
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True)):
+        if (event := _parsed(line)).get(history.EVENT) == "start":
+            began = history.start_time(event)
+        placed[_Place(began, path, number)] = line
+    return placed
+
+
+def _parsed(line: bytes) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(parsed := json.loads(line), dict):
+            return parsed
+    return {}
