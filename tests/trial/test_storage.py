@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import pyarrow.fs
@@ -107,7 +108,7 @@ def test_older_files_with_one_start_and_no_timestamp_are_read_and_rewound(tmp_pa
     for row in (1, 2, 3):
         lines.append({"trial_id": "a", "training_iteration": row})
         lines.append({"__event__": "checkpoint", "name": f"c{row}", "of": None, "time_s": 0})
-    for number, line in enumerate(lines):
+    for number, line in enumerate(lines, time.time_ns()):
         (tmp_path / "a" / f"tune_sgd_history_{number}.jsonl").write_text(f"{json.dumps(line)}\n")
     assert load_experiment(tmp_path).history["training_iteration"].tolist() == [1, 2, 3]
     Store(tmp_path).rewind(ledger.TrialRecord("a", {}, "", "c2"))
