@@ -24,15 +24,21 @@ def rewind_history(folder: Path, checkpoint: str | None) -> None:
         for path in paths:
             path.unlink()
         return
-    files = {path: _placed_lines(path) for path in paths}
-    ends = [
-        place
-        for lines in files.values()
-        for place, line in lines.items()
-        if (event := _parsed(line)).get(history.EVENT) == "checkpoint"
-        and event.get("name") == checkpoint
-    ]
-    for path, lines in files.items() if ends else ():
+    files: dict[Path, dict[_Place, bytes]] = {path: {} for path in paths}
+    ends = []
+    for path, lines in files.items():
+        began = 0.0
+        for number, line in enumerate(path.read_bytes().splitlines(keepends=True)):
+            event = _parsed(line)
+            if event.get(history.EVENT) == "start":
+                began = history.start_time(event)
+            place = _Place(began, path, number)
+            lines[place] = line
+            if event.get(history.EVENT) == "checkpoint" and event.get("name") == checkpoint:
+                ends.append(place)
+    if not ends:
+        return
+    for path, lines in files.items():
         # Inside one file the order is known, whatever the clocks said.
         own = [end.number for end in ends if end.path == path]
         kept = [
@@ -45,15 +51,6 @@ def rewind_history(folder: Path, checkpoint: str | None) -> None:
         elif len(kept) < len(lines):
             with replacing(path) as partial:
                 partial.write_bytes(b"".join(kept))
-
-
-def _placed_lines(path: Path) -> dict[_Place, bytes]:
-    placed, began = {}, 0.0
-    for number, line in enumerate(path.read_bytes().splitlines(keepends=True)):
-        if (event := _parsed(line)).get(history.EVENT) == "start":
-            began = history.start_time(event)
-        placed[_Place(began, path, number)] = line
-    return placed
 
 
 def _parsed(line: bytes) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Writes a trial's history straight to its storage, so that a killed driver loses no row."""
 
+import contextlib
 import json
 import time
 import uuid
@@ -40,9 +41,9 @@ class HistoryWriter:
         self._origin: dict[str, Any] | None = None
         #: The lines that are not known to be stored.
         self._unwritten: list[str] = []
-        self._has_folder = self._has_appended = False
-        #: Whether it appends to one file. None until the first line, and False after any failure.
-        self._appends: bool | None = None
+        self._has_stored = False
+        #: Whether it appends to one file. Never after a failure: the next attempt may have begun.
+        self._appends: bool = filesystem.type_name == "local"
         #: If not: the numbered file that it writes, the lines there, and the most that it takes.
         self._name, self._most_lines = "", _LINES_A_FILE
         self._lines: list[str] = []
@@ -83,30 +84,25 @@ class HistoryWriter:
         self.flush()
 
     def _store(self) -> None:
-        if not self._has_folder:
-            # After a failure, the next attempt may already be appending.
-            may_append = self._appends is None and self._filesystem.type_name == "local"
-            self._appends = False
+        may_append, self._appends = self._appends, False
+        if not self._has_stored:
             self._filesystem.create_dir(self._folder)
-            self._has_folder = True
             # Numbered files are read last, so once there is one, later lines must follow it.
-            self._appends = may_append and not any(Path(self._folder).glob(f"{history.PREFIX}_*"))
-        if self._appends:
-            try:
+            may_append = may_append and not any(Path(self._folder).glob(f"{history.PREFIX}_*"))
+        if may_append:
+            # A mounted object store passes for a local folder. The reader skips a line that this
+            # attempt has left there too.
+            with contextlib.suppress(OSError):
                 self._append()
-            except OSError:
-                # A mounted object store passes for a local folder. The reader skips a line that
-                # this attempt has left there too.
-                self._appends = False
+                self._appends = True
         if not self._appends:
             self._write_numbered_file()
-        self._unwritten = []
+        self._unwritten, self._has_stored = [], True
 
     def _append(self) -> None:
         path = Path(self._folder, history.PREFIX + history.SUFFIX)
         with path.open("a", encoding="utf-8") as file:
-            file.write(("" if self._has_appended else self._header) + "".join(self._unwritten))
-        self._has_appended = True
+            file.write(("" if self._has_stored else self._header) + "".join(self._unwritten))
 
     def _write_numbered_file(self) -> None:
         if not 0 < len(self._lines) < self._most_lines:
