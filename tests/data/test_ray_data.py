@@ -124,7 +124,10 @@ def test_a_split_or_sample_with_no_seed_gets_a_warning(big_ray):
 
 
 def test_a_function_prepares_it_and_scores_alike_on_any_worker_count(big_ray, files, tmp_path):
-    train, validation = (each.materialize() for each in lazy({"files": str(files)}))
+    # Sorted, since Ray would keep the rows in whatever order their files were listed and read.
+    train, validation = (
+        each.sort("id").repartition(1).materialize() for each in lazy({"files": str(files)})
+    )
 
     def function(config, trial):
         model = toys.mlp(config)
