@@ -18,16 +18,19 @@ setup(
     package_data={"tune_sgd": ["py.typed", "analysis/report.html"]},
     python_requires=">=3.11",
     install_requires=[
-        "ray[tune]>=2.61,<3",
+        # The package uses private names of Ray's, so each version must be tested.
+        "ray[tune]>=2.61,<2.62",
         "torch>=2.6",
         "pandas>=2.2.2",
         "tensorboardX>=2.6.4",
         "cloudpickle>=3.0",
+        "filelock>=3.30",
         "jinja2>=3.0",
         "matplotlib>=3.9",
         # The pyarrow that Ray brings needs it, and does not say so.
         "numpy>=2.0",
         "psutil>=5.9",
+        "threadpoolctl>=3.1",
         "tqdm>=4.60",
     ],
     extras_require={

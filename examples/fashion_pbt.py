@@ -8,7 +8,7 @@ from ray import tune
 from torch import nn
 from torch.utils.data import random_split
 
-from tune_sgd import PopulationBasedTraining, PyTorchTrainer, load_model
+from tune_sgd import PopulationBasedTraining, PyTorchTrainer, init, load_model
 
 
 def make_model(config):
@@ -46,6 +46,7 @@ def main(argv=None):
         "momentum": tune.uniform(0.5, 0.95),
         "batch_size": tune.choice([32, 64, 128, 256]),
     }
+    init()
     results = tune.Tuner(
         trainable,
         param_space=space,

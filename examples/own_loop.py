@@ -64,6 +64,7 @@ def main(argv=None):
         "dropout": tune.uniform(0, 0.5),
         "batch_size": tune.choice([64, 128, 256]),
     }
+    tune_sgd.init()
     analysis = tune.run(
         tune_sgd.as_trainable(train, num_workers=2, coordinator_cpus=0),
         config=space | {"folder": str(folder), "samples": args.samples, "epochs": args.epochs},

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import tune_sgd
 from tests.quick_trainer import QuickTrainer, begin
 from tune_sgd import PyTorchTrainer
 
@@ -84,7 +85,7 @@ def parquet(folder, files=128, rows=4096, columns=1024):
         table = pa.table({"pixels": pixels, "labels": (values[::columns] > 0).astype(np.int64)})
         pq.write_table(table, folder / f"{number}.parquet", use_dictionary=False)
     size = sum(file.stat().st_size for file in folder.glob("*.parquet"))
-    ray.init(address="local", num_cpus=3, object_store_memory=STORE_BYTES, include_dashboard=False)
+    tune_sgd.init(num_cpus=3, object_store_memory=STORE_BYTES)
     shuffle = ray.data.FileShuffleConfig(seed=0)
     with PyTorchTrainer(
         lambda config: Pixels(columns, 2),

@@ -21,9 +21,9 @@ _missed = []
 
 
 def start_ray(num_cpus):
-    import ray
+    import tune_sgd
 
-    ray.init(address="local", num_cpus=num_cpus, include_dashboard=False, logging_level="ERROR")
+    tune_sgd.init(num_cpus=num_cpus, logging_level="ERROR")
 
 
 def print_table(header, rows):

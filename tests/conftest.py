@@ -21,7 +21,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 #: CPUs and GPUs are logical, so two cores can stand for many.
-BIG_RAY = {"num_cpus": 9, "num_gpus": 4, "_system_config": {"prestart_worker_first_driver": False}}
+BIG_RAY = {"num_cpus": 9, "num_gpus": 4}
 _ACTORS = (
     *("ray::ReplicaActor", "ray::PyTorch", "ray::Mosaic", "ray::LoopTrainable"),
     *("ray::Lightning", "ray::Transformers"),
@@ -42,8 +42,8 @@ def pytest_collection_modifyitems(items):
 def _ray_needed(item):
     if not item.get_closest_marker("ray"):
         return 0
-    kinds = enumerate(["big_ray", "any_trainer", "small_ray"], 1)
-    return next((place for place, kind in kinds if kind in item.fixturenames), 4)
+    kinds = enumerate(["big_ray", "any_trainer", "small_ray", "unforked_ray"], 1)
+    return next((place for place, kind in kinds if kind in item.fixturenames), 5)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -68,46 +68,27 @@ def pytest_collection_finish(session):
 
 
 @pytest.fixture(scope="session")
-def worker_server():
-    """The folder of the server that forks Ray's workers, and the options that make Ray use it."""
-    from tests.worker_server import serving
-
-    with serving() as server:
-        yield server
-
-
-@pytest.fixture
-def cold_workers(worker_server):
-    """Ray's new workers are fresh processes, as they are for users."""
-    (flag := worker_server[0] / "cold").touch()
-    yield
-    flag.unlink()
-
-
-@pytest.fixture(scope="session")
-def start_ray(worker_server):
+def start_ray():
     """Gives a Ray with these options, keeping the one that runs if it is such. None stops it."""
     import ray
-    from ray.train._internal.storage import StorageContext
 
-    def with_own_staging(storage, *args, **kwargs):
-        # Tune stages a sweep under its name and the second that it began, so two quick sweeps
-        # of one name would each upload the other's trials.
-        original(storage, *args, **kwargs)
-        storage._timestamp += f"_{time.time_ns()}"
-
-    original, StorageContext.__init__ = StorageContext.__init__, with_own_staging
+    import tune_sgd
 
     def start(options):
         if _running.get("options") != options or not ray.is_initialized():
             ray.shutdown()
             if options is not None:
-                ray.init(address="local", include_dashboard=False, **worker_server[1], **options)
+                tune_sgd.init(**options)
             _running["options"] = options
 
     yield start
     ray.shutdown()
-    StorageContext.__init__ = original
+
+
+@pytest.fixture
+def unforked_ray(start_ray):
+    """Its workers are new processes, as they are on a cluster."""
+    start_ray(BIG_RAY | {"runtime_env": {"env_vars": {"TUNE_SGD_FORK": "0"}}})
 
 
 @pytest.fixture

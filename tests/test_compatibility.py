@@ -18,7 +18,7 @@ from tune_sgd import load_experiment, load_model
 DOCUMENTED = """
     CheckpointError DistributedSGD PopulationBasedTraining PyTorchTrainable PyTorchTrainer
     ReplicaError SettingsError TrainingOperator TuneSGDError load_experiment load_model loggers
-    analysis.experiment.Experiment TrialContext as_trainable Experiment sweep
+    analysis.experiment.Experiment TrialContext as_trainable Experiment sweep init
 """
 #: Tune's files name these by the modules that they were defined in.
 PICKLED = """

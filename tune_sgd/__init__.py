@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tune_sgd.analysis.experiment import Experiment, load_experiment
     from tune_sgd.checkpoint import load_model
     from tune_sgd.distributed_sgd import DistributedSGD
+    from tune_sgd.pool.local_ray.start import init
     from tune_sgd.runners.function.context import TrialContext
     from tune_sgd.sweeps.front import sweep
     from tune_sgd.trainer import PyTorchTrainer
@@ -23,7 +24,7 @@ __version__ = "0.1.0"
 __all__ = ["CheckpointError", "ReplicaError", "SettingsError", "TuneSGDError"]
 __all__ += ["DistributedSGD", "PyTorchTrainable", "PyTorchTrainer", "TrainingOperator"]
 __all__ += ["PopulationBasedTraining", "load_experiment", "load_model", "loggers"]
-__all__ += ["Experiment", "TrialContext", "as_trainable", "sweep"]
+__all__ += ["Experiment", "TrialContext", "as_trainable", "init", "sweep"]
 
 # Imported on first use: torch and ray.tune take seconds, and most processes need only one of them.
 _HOMES = {
@@ -35,6 +36,7 @@ _HOMES = {
     "TrainingOperator": "training.operator",
     "TrialContext": "runners.function.context",
     "as_trainable": "trial.function",
+    "init": "pool.local_ray.start",
     "load_experiment": "analysis.experiment",
     "load_model": "checkpoint",
     "loggers": "trial.loggers",

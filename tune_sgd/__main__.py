@@ -64,8 +64,8 @@ def _report(args: argparse.Namespace) -> None:
         print(f"and {len(table) - _PRINTED_ROWS} more trials")
     if hint := report.hint(sweep):
         print(hint)
-    beside = sweep.folder.path_of("report.html")
-    args.output = args.output or (beside if isinstance(beside, Path) else Path("report.html"))
+    folder = sweep.folder.path_of()
+    args.output = args.output or report.path_in(folder if isinstance(folder, Path) else Path())
     report.write(sweep, goal, args.output, _WATCH_S if args.watch else None)
     print(f"Report: {args.output}", flush=True)
     if not args.watch:

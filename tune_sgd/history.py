@@ -10,9 +10,10 @@ import numpy as np
 
 from tune_sgd.configs import AttrDict, has_attribute_access, is_library_list
 
-#: The files are named `tune_sgd_history*.jsonl`, and are read in the order of their names.
 PREFIX = "tune_sgd_history"
 SUFFIX = ".jsonl"
+#: The files are read in the order of their names. A copy that the user has renamed is none of them.
+FILE_NAME = re.compile(rf"{PREFIX}(_\d+)?{re.escape(SUFFIX)}")
 FORMAT_VERSION = 2
 #: In the runner's part of Tune's snapshot: the sweep's metric and mode.
 GOAL_KEY = "tune_sgd_goal"

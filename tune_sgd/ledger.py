@@ -48,6 +48,8 @@ class Ledger:
     def __init__(self, content: bytes = b"") -> None:
         #: What the sweep was called with.
         self.about: dict[str, Any] = {}
+        #: How many of the best checkpoints it keeps. "auto" if the ledger does not say.
+        self.keep: int | Literal["auto"] | None = "auto"
         self.trials: dict[str, TrialRecord] = {}
         self.events: list[Event] = []
         #: The largest `num_samples` at which the search has had no further config.
@@ -79,6 +81,7 @@ class Ledger:
                     "that this version reads. Upgrade tune_sgd."
                 )
             self.about = event["about"]
+            self.keep = event.get("keep", self.keep)
         elif kind == "exhausted":
             self.exhausted_at = event["num_samples"]
         elif kind == "trial":

@@ -123,7 +123,12 @@ def rates_in_use():
     return before.last_result[RATE], after.last_result[RATE]
 
 
-ray.init(address="local", num_cpus=1 + work.WORKERS, include_dashboard=False)
+if args.ray_train:
+    ray.init(address="local", num_cpus=1 + work.WORKERS, include_dashboard=False)
+else:
+    import tune_sgd
+
+    tune_sgd.init(num_cpus=1 + work.WORKERS)
 if args.mutate:
     before, after = rates_in_use()
     work.hand_in(folder, [after / before])

@@ -4,7 +4,6 @@ import json
 import tempfile
 import time
 
-import ray
 import torch
 import work
 from ray import tune
@@ -16,7 +15,7 @@ from tune_sgd import PyTorchTrainer, as_trainable
 
 args = work.arguments("--reuse", "--own-loop", "--tuned", "--one-call", "--growing", "--phases")
 folder, epochs = args.folder, args.epochs
-#: When the imports and `ray.init` ended, and when each result came.
+#: When the imports and `init` ended, and when each result came.
 marks = [time.time()]
 
 
@@ -43,7 +42,7 @@ def own_loop(config, trial):
 workers = {"num_workers": work.WORKERS}
 if args.growing:
     workers = {"num_workers": 1, "max_workers": work.WORKERS, "coordinator_cpus": 0}
-ray.init(address="local", num_cpus=work.WORKERS + (not args.growing), include_dashboard=False)
+tune_sgd.init(num_cpus=work.WORKERS + (not args.growing))
 marks.append(time.time())
 trainable = PyTorchTrainer.as_trainable(
     model_creator=lambda config: work.make_model(folder),

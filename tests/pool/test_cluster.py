@@ -26,11 +26,11 @@ WORKER = {"CPU": 1, "worker": 1}
 
 
 @pytest.fixture(scope="module")
-def cluster(no_ray, worker_server):
+def cluster(no_ray):
     head = {"num_cpus": 1, "include_dashboard": False, "_system_config": QUICK_CHECKS}
     cluster = Cluster(initialize_head=True, head_node_args=head, shutdown_at_exit=False)
     cluster.workers = [cluster.add_node(num_cpus=1, resources={"worker": 1}) for _ in range(2)]
-    ray.init(address=cluster.address, **worker_server[1])
+    ray.init(address=cluster.address)
     yield cluster
     ray.shutdown()
     cluster.shutdown()

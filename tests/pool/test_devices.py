@@ -67,7 +67,7 @@ def pretend_cuda():
 
 
 @pytest.mark.slow
-def test_trials_never_share_a_gpu(start_ray, cold_workers, tmp_path, monkeypatch):
+def test_trials_never_share_a_gpu(start_ray, tmp_path, monkeypatch):
     names = ["4", "5", "GPU-6a", "7"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(names))
     start_ray({"num_cpus": 8, "num_gpus": 4})

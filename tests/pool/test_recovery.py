@@ -239,7 +239,7 @@ def test_a_killed_driver_leaves_no_plain_process():
     assert wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
 
 
-def test_a_killed_driver_leaves_nothing(big_ray, cold_workers):
+def test_a_killed_driver_leaves_nothing(big_ray):
     address = ray.get_runtime_context().gcs_address
     script = (
         f"import ray; ray.init(address='{address}')\n"

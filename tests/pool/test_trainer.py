@@ -24,7 +24,7 @@ def listening_addresses():
     return {(c.laddr.ip, c.laddr.port) for c in connections if c.status == psutil.CONN_LISTEN}
 
 
-def test_two_replicas_from_start_to_end(big_ray, cold_workers, tmp_path):
+def test_two_replicas_from_start_to_end(unforked_ray, tmp_path):
     data = ray.put(toys.regression_data({}))
     settings = REGRESSION | PLAIN | {"data_creator": lambda config: ray.get(data)}
     with PyTorchTrainer(**settings, num_replicas=2, resources_per_worker={"CPU": 2}) as trainer:

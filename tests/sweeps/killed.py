@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 
-import ray
 from ray import tune
 
 import tune_sgd
@@ -30,5 +29,5 @@ def run(path, **options):
 
 
 if __name__ == "__main__":
-    ray.init(address="local", num_cpus=1, include_dashboard=False)
+    tune_sgd.init(num_cpus=1)
     run(sys.argv[1], num_samples=5, max_iterations=4, callbacks=[Kill(int(sys.argv[2]))])

@@ -124,6 +124,19 @@ def test_a_terminal_gets_one_bar(monkeypatch):
     assert last.rstrip().endswith("left, best val_loss 0.25")
 
 
+@pytest.mark.parametrize("at_once", [1, 4])
+def test_the_first_estimate_leaves_the_start_up_out(monkeypatch, capsys, at_once):
+    """12 trials of 5 iterations of 1 s each, after a start-up of 100 s."""
+    clock = types.SimpleNamespace(now=0)
+    monkeypatch.setattr("tune_sgd.sweeps.progress.time.monotonic", lambda: clock.now)
+    progress = Progress(total=12, done=0, metric="val_loss", is_shown=True)
+    for clock.now in range(101, 106):
+        for trial in range(at_once):
+            progress.add_iteration(str(trial), seconds=1)
+    progress.show_end(ledger.TrialRecord("0", {}, "", end="done"))
+    assert capsys.readouterr().err.endswith(f"00:{12 // at_once * 5 - 5} left\n")
+
+
 def test_a_trainer_points_out_the_settings_in_a_trials_config(trainer, recwarn):
     best = {"lr": 0.1, "batch_size": 4, "max_grad_norm": 0.5}
     trainer(0, config=best, max_grad_norm=0.5)

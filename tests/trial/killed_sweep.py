@@ -4,9 +4,9 @@ import sys
 import time
 from pathlib import Path
 
-import ray
 from ray import tune
 
+import tune_sgd
 from tests import toys
 from tune_sgd import PyTorchTrainable, TrainingOperator
 
@@ -21,7 +21,7 @@ class Stalling(TrainingOperator):
         return super().validate(iterator, info)
 
 
-ray.init(address="local", num_cpus=1, include_dashboard=False)
+tune_sgd.init(num_cpus=1)
 # With functions in the space, which is what makes a restore rebuild each config.
 space = toys.REGRESSION | {"training_operator_cls": Stalling, "num_workers": 0}
 space["lr"] = tune.grid_search([1e-5, 0.05])

@@ -6,7 +6,6 @@ with a folder starts such a sweep, but the sample must never be written again.
 
 import sys
 
-import ray
 from ray import tune
 
 import tune_sgd
@@ -30,7 +29,7 @@ def space():
 
 
 if __name__ == "__main__":
-    ray.init(address="local", num_cpus=1, include_dashboard=False)
+    tune_sgd.init(num_cpus=1)
     pbt = tune_sgd.PopulationBasedTraining(
         perturbation_interval=4,
         hyperparam_mutations={"lr": [0.0123]},

@@ -413,7 +413,7 @@ def test_a_changed_ray_costs_a_warning_and_nothing_else(monkeypatch, method):
     def around(changed):
         yield changed._attribute_that_is_gone
 
-    workaround = base.Workaround(f"{__name__}.Changed", method, "rows get lost", around)
+    workaround = base.Workaround(f"{__name__}.Changed", method, "rows get lost", around, bool)
     monkeypatch.setitem(base.WORKAROUNDS, method, workaround)
     base.ENABLED.add(method)
 
@@ -425,11 +425,32 @@ def test_a_changed_ray_costs_a_warning_and_nothing_else(monkeypatch, method):
         assert run() == "Tune's own result"
 
 
-def test_importing_patches_nothing_and_binding_only_what_a_restore_needs():
+MOVED_NAMES = """
+import pytest, sys, ray.tune.result, ray.train._internal.session, tune_sgd
+from tests.sweeps.test_sweep import quick
+
+tune_sgd.init(num_cpus=1)
+del ray.train._internal.session._TrainingResult, ray.tune.result.DEFAULT_METRIC
+call = {"space": {"lr": 1}, "path": sys.argv[1], "metric": "val_loss"}
+with pytest.warns(UserWarning, match="differs from what tune_sgd expects.*sweep_metrics"):
+    assert len(tune_sgd.sweep(quick(), max_iterations=2, **call).history) == 2
+with pytest.raises(tune_sgd.TuneSGDError, match="cannot go on from its checkpoint, which is kept"):
+    tune_sgd.sweep(quick(), max_iterations=3, **call)
+assert tune_sgd.load_experiment(sys.argv[1]).best_checkpoint().name == "checkpoint_000001"
+"""
+
+
+@pytest.mark.slow
+def test_names_that_ray_has_moved_break_no_trial(tmp_path):
+    subprocess.run([sys.executable, "-c", MOVED_NAMES, tmp_path], cwd=ROOT, check=True)
+
+
+def test_importing_patches_nothing_and_binding_only_what_tune_needs_first():
     check = (
         "from tests.trial import sweeps; from tune_sgd import PopulationBasedTraining\n"
         "from tune_sgd.trial.patches import base; assert not base._installed\n"
-        "sweeps.trainable(); assert base._installed == {'take_old_name'}"
+        "sweeps.trainable()\n"
+        "assert base._installed == {'take_old_name', 'stage_apart', 'spare_users_files'}"
     )
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)
 
@@ -441,5 +462,5 @@ def test_private_names_of_rays_are_in_one_folder():
         for file in Path(ROOT, "tune_sgd").rglob("*.py")
         if any(name in file.read_text() for name in names)
     }
-    # Those of Ray Data are needed in replicas, which never import Tune.
-    assert users == {"patches", "data_tasks.py", "ray_rows.py"}
+    # The others are needed where Tune is not imported: for Ray Data in replicas, and to start Ray.
+    assert users == {"patches", "data_tasks.py", "ray_rows.py", "node.py", "fork_server.py"}

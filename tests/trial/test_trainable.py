@@ -99,7 +99,7 @@ def test_a_sweep_with_everything_in_its_config(big_ray, tmp_path):
 
 
 def test_warm_trials_equal_fresh_ones_and_keep_their_creators_out_of_the_results(
-    big_ray, cold_workers, tmp_path
+    unforked_ray, tmp_path
 ):
     template = toys.initial(config={"dropout": 0.2})
     ballast = np.random.default_rng(0).random(500_000)

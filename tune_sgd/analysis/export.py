@@ -1,16 +1,13 @@
 """Writing a history as CSV or Parquet."""
 
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import pyarrow
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.files import replacing
-
-#: A spreadsheet runs a cell that starts with one of these as a formula.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+from tune_sgd.spreadsheets import inert
 
 
 def export(history: pd.DataFrame, path: Path) -> None:
@@ -21,16 +18,12 @@ def export(history: pd.DataFrame, path: Path) -> None:
         )
     frame = history.copy(deep=False)
     for name in frame.select_dtypes(exclude=["number", "bool"]):
-        frame[name] = frame[name].map(_inert) if suffix == ".csv" else _of_one_type(frame[name])
+        frame[name] = frame[name].map(inert) if suffix == ".csv" else _of_one_type(frame[name])
     with replacing(path) as partial:
         if suffix == ".csv":
-            frame.rename(columns=_inert).to_csv(partial, index=False)
+            frame.rename(columns=inert).to_csv(partial, index=False)
         else:
             frame.to_parquet(partial, index=False)
-
-
-def _inert(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
 
 
 def _of_one_type(column: pd.Series) -> pd.Series:

@@ -122,7 +122,7 @@ class Folder:
         trials = {
             name: TrialFolder(name, sorted(names))
             for name, names in entries.items()
-            if name and any(each.startswith(history.PREFIX) for each in names)
+            if name and any(map(history.FILE_NAME.fullmatch, names))
         }
         for name, each in book.trials.items():
             state = {"status": each.status, "config": each.config, "error": each.error}

@@ -1,7 +1,6 @@
 """The lines of a trial's history. Those that are damaged are named, and left out."""
 
 import contextlib
-import fnmatch
 import itertools
 import json
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ _ORIGIN = {"stint": str, "iteration": (int, float)}
 
 def lines_of(folder: Folder, trial: TrialFolder) -> Iterator[Line]:
     """A trial's valid lines. Each result follows the start event of its own attempt."""
-    names = fnmatch.filter(trial.entries, f"{history.PREFIX}*{history.SUFFIX}")
+    names = list(filter(history.FILE_NAME.fullmatch, trial.entries))
     lines: list[Line] = []
     if names:
         lines = list(_history(folder, trial, names))

@@ -9,20 +9,24 @@ import re
 import warnings
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import pandas as pd
-from matplotlib.figure import Figure
 
 from tune_sgd import history
-from tune_sgd.analysis import comparing, plots
+from tune_sgd.analysis import comparing
 from tune_sgd.analysis.sweep import Goal, Sweep
 from tune_sgd.errors import SettingsError, TuneSGDError
 from tune_sgd.files import replacing
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _MOST_ROWS, _MOST_TRACEBACKS, _MOST_ERROR_LINES = 50, 20, 60
 _COMPANIONS = ("val_loss", "val_accuracy")
+#: How a page of ours begins. Those of earlier releases name no generator, and go by their style.
+_MARKS = (b'<meta name="generator" content="tune_sgd">', b".quiet, dt { color: #5d6776; }")
 _EXCEPTION = re.compile(r"^[\w.]*(Error|Exception)\w*(\(\w+\))?: .+", re.MULTILINE)
 
 
@@ -89,6 +93,16 @@ def winner(sweep: Sweep, goal: Goal) -> str:
     )
 
 
+def path_in(folder: Path) -> Path:
+    """report.html, unless the user has a file of that name."""
+    usual = folder / "report.html"
+    if not usual.exists():
+        return usual
+    with usual.open("rb") as file:
+        head = file.read(4096)
+    return usual if any(mark in head for mark in _MARKS) else folder / "tune_sgd_report.html"
+
+
 def write(sweep: Sweep, goal: Goal | None, path: Path, refresh_s: int | None = None) -> None:
     """With `refresh_s`, a browser loads the page again that often."""
     text = page(sweep, goal, refresh_s)
@@ -150,6 +164,9 @@ def _best(sweep: Sweep, goal: Goal) -> dict[str, Any]:
 
 
 def _figures(sweep: Sweep, goal: Goal) -> list[tuple[str, str, str]]:
+    # Only now, since matplotlib takes most of a second to import.
+    from tune_sgd.analysis import plots
+
     broken = " A curve breaks where a trial took over other weights." if sweep.jumps else ""
     note = f"The three best are in colour.{broken}"
     figures = [("Learning curves", note, plots.learning_curves(sweep, goal))]
@@ -175,7 +192,7 @@ def _figures(sweep: Sweep, goal: Goal) -> list[tuple[str, str, str]]:
     return [(title, note, _png(figure)) for title, note, figure in figures]
 
 
-def _png(figure: Figure) -> str:
+def _png(figure: "Figure") -> str:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

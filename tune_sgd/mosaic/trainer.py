@@ -5,17 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import ray
 from ray import tune
 
 from tune_sgd.errors import SettingsError, TuneSGDError
 from tune_sgd.mosaic.settings import ComposerSettings
 from tune_sgd.pool import capacity
+from tune_sgd.pool.local_ray.start import init
 from tune_sgd.settings.checks import refuse
 from tune_sgd.settings.declaration import function_taking, method_taking
 from tune_sgd.settings.sources import SettingsSource, resolve, resolve_resources
 from tune_sgd.trial import resources
 from tune_sgd.trial.loggers import loggers
+from tune_sgd.trial.patches.interrupts import ending_cleanly
 from tune_sgd.trial.trainable import PoolTrainable
 
 
@@ -80,8 +81,7 @@ class MosaicTrainer:
             SettingsError: The replicas can never fit this Ray, or the Trainer cannot be used.
             ReplicaError: A replica raised or was lost.
         """
-        if not ray.is_initialized():
-            ray.init()
+        init()
         problem = resources.shortfall(*resolve_resources(self._trainable._bound))
         if problem and not capacity.may_autoscale():
             raise SettingsError(problem)
@@ -90,7 +90,8 @@ class MosaicTrainer:
             # Tune's own progress.csv would drop every key that comes late.
             run_config = copy.copy(run_config)
             run_config.callbacks = loggers()
-        result = tune.Tuner(self._trainable, run_config=run_config).fit()[0]
+        with ending_cleanly():
+            result = tune.Tuner(self._trainable, run_config=run_config).fit()[0]
         if result.error is not None:
             cause = getattr(result.error, "cause", None)
             raise cause if isinstance(cause, TuneSGDError) else result.error

@@ -10,6 +10,7 @@ from ray.util.placement_group import PlacementGroup
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.pool import capacity
+from tune_sgd.pool.local_ray.start import init
 from tune_sgd.settings.groups import PoolSettings
 
 logger = logging.getLogger(__name__)
@@ -36,8 +37,7 @@ class Reservation:
         """Raises if this many replicas can never be placed. Starts Ray if they need it."""
         if not replicas:
             return
-        if not ray.is_initialized():
-            ray.init()
+        init()
         bundle, count = {"CPU": 0.0} | self._bundle, replicas // self._replicas_per_bundle
         pool = dataclasses.replace(self._settings, num_workers=count, resources_per_worker=bundle)
         if (outer := _enclosing_group()) is not None:

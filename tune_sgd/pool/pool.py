@@ -38,6 +38,8 @@ class Pool:
             launcher = InProcessLauncher(self.settings)
         self.launcher = launcher
         self._runner, self._hook = spec.settings.runner, spec.initialization_hook
+        # A hook may set variables that torch reads as it is imported.
+        launcher.needs_new_processes = self._hook is not None
         #: The replicas, by rank, and those that are not part of the group yet.
         self._ranks: list[ReplicaHandle] = []
         self._waiting: list[ReplicaHandle] = []

@@ -82,7 +82,8 @@ def checked_scheduler(scheduler: Any, metric: str, mode: str) -> Any:
             f"The sweep has mode={mode!r} for {metric!r}, and its scheduler has the opposite, so "
             "it would stop the best trials. Make them agree."
         )
-    if isinstance(scheduler, schedulers.PopulationBasedTraining):
+    # For any that pauses. The one that changes resources refuses to reuse actors.
+    if not isinstance(scheduler, schedulers.ResourceChangingScheduler):
         scheduler.keeps_replicas_warm = True  # type: ignore[attr-defined]
     return scheduler
 

@@ -92,6 +92,12 @@ class SearchedConfigs(Configs):
         if store.ledger.trials:
             self._restore()
             return
+        for file in store.path.glob("searcher-*.pkl"):
+            if file.stem.removeprefix("searcher-").isdigit():
+                raise SettingsError(
+                    f"sweep would store its searcher as {file}, which is there already. Move that "
+                    "file, or give another path."
+                )
         metric, mode = (
             None if own else ours for own, ours in zip(_goal_of(searcher), goal, strict=True)
         )
@@ -118,17 +124,15 @@ class SearchedConfigs(Configs):
         if suggested is None:
             return None
         count = len(self._store.ledger.trials)
-        with replacing(self._file(count + 1)) as partial:
+        with replacing(self._store.searcher_file(count + 1)) as partial:
             partial.write_bytes(cloudpickle.dumps(self.searcher))
         # The last one stays, in case a kill comes before the ledger has this trial.
-        self._file(count - 1).unlink(missing_ok=True)
+        self._store.searcher_file(count - 1).unlink(missing_ok=True)
         return merge_dicts(self._space, suggested)
 
-    def _file(self, trials: int) -> Any:
-        return self._store.path / f"searcher-{trials}.pkl"
-
     def _restore(self) -> None:
-        events, path = self._store.ledger.events, self._file(len(self._store.ledger.trials))
+        events = self._store.ledger.events
+        path = self._store.searcher_file(len(self._store.ledger.trials))
         if not path.exists():
             raise SettingsError(f"{path} is missing, so the search cannot go on. Put it back.")
         vars(self.searcher).update(vars(pickle.loads(path.read_bytes())))

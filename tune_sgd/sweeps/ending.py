@@ -12,7 +12,7 @@ def finish(
     experiment: Experiment, store: Store, has_run: bool, first_error: BaseException | None
 ) -> None:
     """Writes the report and prints the winner. Raises if every trial has failed."""
-    sweep, path = experiment._sweep, store.path / "report.html"
+    sweep, path = experiment._sweep, report.path_in(store.path)
     goal, trials = report.goal_of(sweep, None, None), list(store.ledger.trials.values())
     if has_run or not path.exists():
         report.write(sweep, goal, path)

@@ -7,14 +7,17 @@ import secrets
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
+import ray
 from ray import tune
 from ray.tune.schedulers import ResourceChangingScheduler
 from ray.tune.search import BasicVariantGenerator
 
 from tune_sgd import ledger
 from tune_sgd.analysis.experiment import Experiment, load_experiment
+from tune_sgd.errors import SettingsError
+from tune_sgd.pool.local_ray.start import init
 from tune_sgd.runners.function.settings import NO_METRIC
 from tune_sgd.settings import checks
 from tune_sgd.sweeps import arguments, ending, identity
@@ -27,6 +30,7 @@ from tune_sgd.sweeps.resuming import unfinished_trials
 from tune_sgd.sweeps.retention import Retention
 from tune_sgd.sweeps.store import Store, config_of, opened
 from tune_sgd.trial.loggers import loggers
+from tune_sgd.trial.patches.interrupts import ending_cleanly
 
 #: What Tune logs that the sweep says in its own words, or that is not true of it.
 _TUNES_NOTES = (
@@ -51,7 +55,7 @@ def sweep(
     max_iterations: int | None = None,
     scheduler: Any = None,
     search: Any = None,
-    keep: int | None = 3,
+    keep: int | Literal["auto"] | None = "auto",
     callbacks: Sequence[Any] = (),
     max_concurrent_trials: int | None = None,
     time_budget_s: float | None = None,
@@ -72,7 +76,8 @@ def sweep(
         max_iterations: The results that a trial may have, in all calls together.
         scheduler: "asha", or one of Tune's schedulers.
         search: "optuna", or one of Tune's searchers. By default, configs are drawn at random.
-        keep: How many of the best results keep their checkpoints. None keeps all.
+        keep: How many of the best results keep their checkpoints. None keeps all. By default as
+            in the last call for this `path`, and 3 at first.
         callbacks: Tune's callbacks, beside this package's loggers.
         max_concurrent_trials: By default, as many as fit.
         time_budget_s: Ends this call after so long. The next one goes on.
@@ -108,7 +113,7 @@ def sweep(
     metric, mode = arguments.checked_goal(trainable, space, metric, mode)
     num_samples = checks.check_count("num_samples", num_samples)
     max_iterations = _optional(checks.check_count, "max_iterations", max_iterations)
-    keep = _optional(checks.check_count, "keep", keep)
+    keep = keep if keep == "auto" else _optional(checks.check_count, "keep", keep)
     at_once = _optional(checks.check_count, "max_concurrent_trials", max_concurrent_trials)
     time_budget_s = _optional(checks.positive, "time_budget_s", time_budget_s)
     max_failures = checks.check_count("max_failures", max_failures, least=-1)
@@ -128,12 +133,14 @@ def sweep(
             store.clear()
         else:
             identity.check_same(earlier, about, force_resume, store.path)
-        if about != earlier:
-            store.add("sweep", format=ledger.FORMAT_VERSION, about=about)
+        retention = Retention(store, metric, mode, keep)
+        if about != earlier or retention.keep != store.ledger.keep:
+            store.add("sweep", format=ledger.FORMAT_VERSION, about=about, keep=retention.keep)
         configs = _configs(search, space, num_samples, store)
         unfinished = unfinished_trials(store, scheduler, max_iterations, retry=force_resume)
-        retention, first_error = Retention(store, keep), None
+        first_error = None
         if has_work := bool(unfinished) or lacks_trials(store, configs, num_samples):
+            _start_ray()
             total = max(configs.total, len(store.ledger.trials))
             bar = Progress(total, len(store.ledger.trials) - len(unfinished), metric, progress)
             queue = TrialQueue(store, configs, unfinished, num_samples, at_once)
@@ -162,6 +169,15 @@ def sweep(
         return experiment
 
 
+def _start_ray() -> None:
+    init()
+    if ray.util.client.ray.is_connected():
+        raise SettingsError(
+            "sweep cannot run through Ray Client (a ray:// address), since it keeps its folder "
+            "from this process. Run the script on the cluster, as with `ray job submit`."
+        )
+
+
 def _optional(check: Any, name: str, value: Any) -> Any:
     return None if value is None else check(name, checks.plain_scalar(value))
 
@@ -178,7 +194,7 @@ def _configs(search: Any, space: dict[str, Any], num_samples: int, store: Store)
 def _run(store: Store, recorder: Recorder, trainable: Any, **options: Any) -> None:
     start, metric = time.monotonic(), store.ledger.about["arguments"]["metric"]
     try:
-        with _quiet_tune():
+        with _quiet_tune(), ending_cleanly():
             tune.run(
                 trainable,
                 name=store.path.name,

@@ -1,6 +1,8 @@
 """A sweep's progress: a bar on a terminal, and otherwise a line for each trial that ends."""
 
+import collections
 import re
+import statistics
 import sys
 import time
 
@@ -12,20 +14,53 @@ from tune_sgd.metrics import score_of
 _ENDS = {"limit": "finished", "done": "finished", "stopped": "stopped early", "failed": "failed"}
 
 
+class TimeLeft:
+    """Estimates by iterations, so that the work of running and paused trials counts too."""
+
+    def __init__(self) -> None:
+        #: When the first iteration began. What came before is start-up, which does not repeat.
+        self._start: float | None = None
+        #: This call's iterations, of each unfinished trial and of each one that has ended.
+        self._unfinished: collections.Counter[str] = collections.Counter()
+        self._ended: list[int] = []
+
+    def add_iteration(self, trial_id: str, seconds: float) -> None:
+        if self._start is None:
+            self._start = time.monotonic() - seconds
+        self._unfinished[trial_id] += 1
+
+    def end_trial(self, trial_id: str) -> None:
+        self._ended.append(self._unfinished.pop(trial_id, 0))
+
+    def seconds(self, trials_left: int) -> float | None:
+        """None until a trial has ended with a result."""
+        if self._start is None or not any(self._ended):
+            return None
+        begun = self._unfinished.total()
+        to_come = max(0.0, statistics.fmean(self._ended) * trials_left - begun)
+        return to_come * (time.monotonic() - self._start) / (begun + sum(self._ended))
+
+
 class Progress:
     def __init__(self, total: int, done: int, metric: str, is_shown: bool) -> None:
-        self._total, self._done, self._done_before = total, done, done
-        self._metric, self._start, self._best = metric, time.monotonic(), ""
+        self._total = total
+        self._done = done
+        self._metric = metric
+        self._best = ""
+        self._time_left = TimeLeft()
         is_terminal = getattr(sys.stderr, "isatty", bool)()
         self._prints_lines = is_shown and not is_terminal
         self._bar = tqdm(
             total=total,
             initial=done,
+            desc="?",
             disable=not (is_shown and is_terminal),
-            smoothing=0,
-            bar_format="{n}/{total} trials |{bar}| {remaining} left{postfix}",
+            bar_format="{n}/{total} trials |{bar}| {desc} left{postfix}",
         )
         self._errors: dict[str, list[str]] = {}
+
+    def add_iteration(self, trial_id: str, seconds: float) -> None:
+        self._time_left.add_iteration(trial_id, seconds)
 
     def show_best(self, best: float | None) -> None:
         if best is not None and (text := f"best {self._metric} {best:.4g}") != self._best:
@@ -34,6 +69,10 @@ class Progress:
 
     def show_end(self, trial: TrialRecord) -> None:
         self._done += 1
+        self._time_left.end_trial(trial.id)
+        seconds = self._time_left.seconds(self._total - self._done)
+        left = "?" if seconds is None else tqdm.format_interval(seconds)
+        self._bar.set_description_str(left, refresh=False)
         self._bar.update()
         if trial.error is not None:
             self._show_error(trial.id, trial.error)
@@ -43,8 +82,7 @@ class Progress:
         parts = [f"[{self._done}/{self._total}] {trial.id} {end} at iteration {trial.iteration}"]
         if (score := score_of(trial.result, self._metric)) is not None:
             parts[0] += f" with {self._metric} {score:.4g}"
-        each_s = (time.monotonic() - self._start) / (self._done - self._done_before)
-        parts += [self._best, f"{tqdm.format_interval(each_s * (self._total - self._done))} left"]
+        parts += [self._best, f"{left} left"]
         print("; ".join(filter(None, parts)), file=sys.stderr, flush=True)
 
     def close(self) -> None:

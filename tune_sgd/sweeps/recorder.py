@@ -65,6 +65,7 @@ class Recorder(Callback):
             self.lacks_metric = True
             raise SettingsError(f"No result has {metric}.")
         self._unsaved.add(trial.trial_id)
+        self._progress.add_iteration(trial.trial_id, result["time_this_iter_s"])
         if result.get("done"):
             self._ends.setdefault(trial.trial_id, "stopped")
 

@@ -1,21 +1,26 @@
 """Deleting the checkpoints that nothing will ask for."""
 
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 from tune_sgd.ledger import Event
 from tune_sgd.metrics import score_of
+from tune_sgd.own_files import has_users_files, remove_checkpoint
 from tune_sgd.sweeps.store import Store
+
+_USUALLY_KEPT = 3
 
 
 class Retention:
     """Keeps the sweep's `keep` best, and the last of each trial that could go on."""
 
-    def __init__(self, store: Store, keep: int | None) -> None:
-        self._store, self._keep = store, keep
-        arguments = store.ledger.about["arguments"]
-        self._metric, self._sign = arguments["metric"], 1 if arguments["mode"] == "min" else -1
+    def __init__(
+        self, store: Store, metric: str, mode: str, keep: int | Literal["auto"] | None
+    ) -> None:
+        self._store = store
+        self._metric = metric
+        self._sign = 1 if mode == "min" else -1
         #: The score of each checkpoint that is there, by trial and name. Lower is better.
         self._scores: dict[tuple[str, str], float | None] = {}
         for event in store.ledger.events:
@@ -24,6 +29,8 @@ class Retention:
                 and (store.path / event["id"] / event["checkpoint"]).is_dir()
             ):
                 self.add(event)
+        #: None keeps all.
+        self.keep = self._earlier_keep() if keep == "auto" else keep
 
     @property
     def best(self) -> float | None:
@@ -37,13 +44,26 @@ class Retention:
 
     def prune(self, needed: Iterable[str] = ()) -> None:
         """`needed` are the paths of further ones to keep."""
-        if self._keep is None:
+        if self.keep is None:
             return
+        for trial_id, name in self._surplus(self.keep) - {Path(p).parts[-2:] for p in needed}:
+            # One that the user has added to is evidently wanted, and stays whole.
+            if not has_users_files(checkpoint := self._store.path / trial_id / name):
+                remove_checkpoint(checkpoint)
+            del self._scores[trial_id, name]
+
+    def _surplus(self, keep: int) -> set[tuple[str, str]]:
         # Ties go to the earlier trial and iteration, as in `best_checkpoint`.
         ranked = sorted((score, key) for key, score in self._scores.items() if score is not None)
-        kept = {key for _, key in ranked[: self._keep]} | {Path(p).parts[-2:] for p in needed}
-        for trial_id, name in self._scores.keys() - kept:
-            trial = self._store.ledger.trials[trial_id]
-            if name != trial.checkpoint or trial.end in ("stopped", "done"):
-                shutil.rmtree(self._store.path / trial_id / name, ignore_errors=True)
-                del self._scores[trial_id, name]
+        trials = self._store.ledger.trials
+        return {
+            (trial_id, name)
+            for trial_id, name in self._scores.keys() - {key for _, key in ranked[:keep]}
+            if name != trials[trial_id].checkpoint or trials[trial_id].end in ("stopped", "done")
+        }
+
+    def _earlier_keep(self) -> int | None:
+        if (recorded := self._store.ledger.keep) != "auto":
+            return recorded
+        # A new sweep, or one whose ledger does not say. Its checkpoints show whether it kept more.
+        return None if self._surplus(_USUALLY_KEPT) else _USUALLY_KEPT

@@ -19,7 +19,7 @@ class _Place(NamedTuple):
 
 def rewind_history(folder: Path, checkpoint: str | None) -> None:
     """A history that does not name the checkpoint stays whole."""
-    paths = list(folder.glob(f"{history.PREFIX}*{history.SUFFIX}"))
+    paths = [path for path in folder.glob("*") if history.FILE_NAME.fullmatch(path.name)]
     if checkpoint is None:
         for path in paths:
             path.unlink()

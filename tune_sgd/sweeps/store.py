@@ -2,30 +2,34 @@
 
 import base64
 import contextlib
-import fcntl
+import errno
 import json
 import os
 import pickle
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from tune_sgd import history, ledger
 from tune_sgd.analysis.folder import SNAPSHOT_PREFIX
-from tune_sgd.errors import SettingsError, TuneSGDError
+from tune_sgd.errors import SettingsError, TuneSGDError, warn
 from tune_sgd.files import replacing, retrying, sync
 from tune_sgd.ledger import Ledger, TrialRecord
+from tune_sgd.own_files import TuneFiles, remove_checkpoint
 from tune_sgd.pool.launchers.ray_objects import RaySerialized
 from tune_sgd.sweeps.rewinding import rewind_history
 
 _LOCK = ".tune_sgd_lock"
+#: How a filesystem says that it has no locks, as Lustre and NFS may.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 
 class Store:
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, path / ledger.FILE
-        if not self._file.exists() and any(n.startswith(SNAPSHOT_PREFIX) for n in os.listdir(path)):
+        if not self._file.exists() and any(path.glob(f"{SNAPSHOT_PREFIX}*.json")):
             raise SettingsError(
                 f"{path} holds an experiment that sweep did not start. Give another path. "
                 "load_experiment reads that one, and Tune can resume it."
@@ -51,21 +55,29 @@ class Store:
         self.ledger.apply(record)
 
     def clear(self) -> None:
-        """Removes what an earlier call left that got no result."""
-        for trial_id in self.ledger.trials:
-            shutil.rmtree(self.path / trial_id, ignore_errors=True)
-        for name in os.listdir(self.path):
-            if name.startswith((SNAPSHOT_PREFIX, "searcher-")):
-                (self.path / name).unlink()
+        """Removes what we wrote in an earlier call that got no result. The user's files stay."""
+        TuneFiles(self.path).remove()
+        search = self.ledger.about.get("arguments", {}).get("search")
+        had_searcher = search not in ("random", "BasicVariantGenerator")
+        for count, trial in enumerate(self.ledger.trials.values(), 1):
+            self.rewind(trial)
+            with contextlib.suppress(OSError):
+                (self.path / trial.id).rmdir()
+            if had_searcher and count >= len(self.ledger.trials) - 1:
+                self.searcher_file(count).unlink(missing_ok=True)
         self._file.unlink(missing_ok=True)
         self.ledger, self._content, self._is_exact = Ledger(), bytearray(), True
+
+    def searcher_file(self, trials: int) -> Path:
+        """Holds the searcher as it was after this many trials."""
+        return self.path / f"searcher-{trials}.pkl"
 
     def rewind(self, trial: TrialRecord) -> None:
         """Drops a trial's rows after its last checkpoint, since it will report them again."""
         folder = self.path / trial.id
         for later in folder.glob("checkpoint_*"):
             if later.name > (trial.checkpoint or ""):
-                shutil.rmtree(later)
+                remove_checkpoint(later)
         rewind_history(folder, trial.checkpoint)
 
     def _write(self, line: bytes) -> None:
@@ -94,21 +106,24 @@ def opened(path: Any) -> Iterator[Store]:
             "a folder that every machine has mounted, or use tune.run with storage_path."
         )
     folder = Path(path).expanduser().resolve()
+    # The system frees this kind of lock if the process is killed. A soft one would stay.
+    lock = filelock.FileLock(folder / _LOCK, fallback_to_soft=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / _LOCK).open("w")
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise TuneSGDError(
+            f"Another sweep is running in {folder}. Wait for it, or give another path. "
+            "`tune-sgd report --watch` follows it."
+        ) from None
     except OSError as error:
-        raise SettingsError(f"path={path!r} cannot be used: {error.strerror}.") from error
-    with lock:
-        try:
-            # The system frees it if this process is killed.
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise TuneSGDError(
-                f"Another sweep is running in {folder}. Wait for it, or give another path. "
-                "`tune-sgd report --watch` follows it."
-            ) from None
+        if error.errno not in _NO_LOCKS:
+            raise SettingsError(f"path={path!r} cannot be used: {error.strerror}.") from error
+        warn(f"{folder} cannot be locked ({error.strerror}). Run only one sweep there at a time.")
+    try:
         yield Store(folder)
+    finally:
+        lock.release()
 
 
 def config_fields(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ray.tune.utils.util import SafeFallbackEncoder
 from tune_sgd import history
 from tune_sgd.files import replacing
 from tune_sgd.metrics import is_number, is_score
+from tune_sgd.spreadsheets import inert_row
 
 
 def loggers() -> list[Callback]:
@@ -38,7 +39,7 @@ class JsonLogger(JsonLoggerCallback):
 
 class CsvLogger(CSVLoggerCallback):
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
-        row = flatten_dict({key: value for key, value in result.items() if key != "config"})
+        row = inert_row(flatten_dict({k: v for k, v in result.items() if k != "config"}))
         path = _local_file(trial, "progress.csv")
         with path.open(newline="", encoding="utf-8") as file:
             columns = next(csv.reader(file), [])

@@ -1,7 +1,9 @@
 """Tune's population-based training, with the defaults and guards that these trials want."""
 
+import contextlib
 import functools
 import math
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +15,8 @@ from ray.tune.search.sample import Categorical, Float, Integer, Quantized
 from tune_sgd.errors import warn
 from tune_sgd.trial import resources
 from tune_sgd.trial.patches.base import is_ours
+
+_TUNES_ADVICE = "Consider boosting PBT performance"
 
 
 class PopulationBasedTraining(schedulers.PopulationBasedTraining):
@@ -43,14 +47,25 @@ class PopulationBasedTraining(schedulers.PopulationBasedTraining):
     ) -> None:
         if perturbation_interval is None:
             perturbation_interval = 1 if time_attr == "training_iteration" else 60
-        # Tune's advice to set reuse_actors, which this class does without.
-        warnings.filterwarnings("ignore", "Consider boosting PBT performance")
         mutations = _choices_as_lists(hyperparam_mutations or {})
         explore = functools.partial(_explore, mutations, custom_explore_fn)
         timing = time_attr, metric, mode, perturbation_interval, burn_in_period
         mutating = mutations, quantile_fraction, resample_probability, perturbation_factors
         hook = explore if mutations else custom_explore_fn
         super().__init__(*timing, *mutating, hook, *args, **kwargs)
+
+    @property
+    def supports_buffered_results(self) -> bool:
+        """Tune reads this just before it advises `reuse_actors`, which this class does without."""
+        warnings.filterwarnings("ignore", _TUNES_ADVICE)
+        return bool(super().supports_buffered_results)
+
+    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+        """Tune calls this just after that advice, which other runs should still get."""
+        with contextlib.suppress(ValueError):
+            ours = ("ignore", re.compile(_TUNES_ADVICE, re.IGNORECASE), Warning, None, 0)
+            warnings.filters.remove(ours)  # type: ignore[attr-defined]
+        return super().set_search_properties(metric, mode, **spec)
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         super().on_trial_add(tune_controller, trial)

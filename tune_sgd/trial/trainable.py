@@ -17,6 +17,7 @@ from ray.tune import PlacementGroupFactory, Trainable
 
 from tune_sgd.errors import SettingsError, warn
 from tune_sgd.files import CHECKPOINT_FILE, retrying, sync
+from tune_sgd.own_files import list_checkpoint_files, names_in
 from tune_sgd.pool.capacity import guard_data_tasks
 from tune_sgd.pool.devices import show_gpus
 from tune_sgd.pool.growth import Growth
@@ -69,8 +70,8 @@ class PoolTrainable(Trainable):
     @classmethod
     def _bind(cls, source: SettingsSource) -> type[Self]:
         resolve_resources(source)
-        # Tuner.restore needs this one before it calls any method of the trainable.
-        patches.install("restored_name")
+        # Tune needs these before it calls any method of the trainable.
+        patches.install("restored_name", "staging")
         bound = source.serialize(cls._launcher_class.serialized)
         attributes = {
             "_bound": bound,
@@ -216,10 +217,15 @@ class PoolTrainable(Trainable):
 
     def _store(self, folder: str | None) -> Any:
         # Tune would leave its own temporary folder behind after an error.
-        with tempfile.TemporaryDirectory() as scratch, undoing_failed_save(self):
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            undoing_failed_save(self, Path(folder or scratch)),
+        ):
             saved: Any = super().save(folder or (scratch if storage_of(self) else None))
             if saved.checkpoint.filesystem.type_name == "local":
-                sync(*(path := Path(saved.checkpoint.path)).rglob("*"), path, path.parent)
+                path = Path(saved.checkpoint.path)
+                list_checkpoint_files(path, names_in(Path(scratch)))
+                sync(*path.rglob("*"), path, path.parent)
         return saved
 
     def _end_history(self) -> None:

@@ -55,6 +55,8 @@ class Launcher(abc.ABC):
     def __init__(self, settings: PoolSettings, replicas_per_machine: int = 1) -> None:
         """Each `replicas_per_machine` replicas in a row must share a machine."""
         self.settings = settings
+        #: Whether replicas must start with nothing imported, where the launcher can do that.
+        self.needs_new_processes = False
 
     @property
     def is_running(self) -> bool:

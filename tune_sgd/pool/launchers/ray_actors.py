@@ -3,7 +3,7 @@
 import functools
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -19,6 +19,7 @@ from tune_sgd.pool.failure import Failure
 from tune_sgd.pool.idle import IdleResources
 from tune_sgd.pool.launchers.base import Launcher, ReplicaHandle, Reply
 from tune_sgd.pool.launchers.ray_objects import RaySerialized
+from tune_sgd.pool.local_ray import shim
 from tune_sgd.pool.placement import Bundle, Reservation
 from tune_sgd.pool.ranks import ReplicaLocation
 from tune_sgd.pool.replica import Replica
@@ -42,7 +43,7 @@ class RayLauncher(Launcher):
     def launch(self, slots: range) -> list[ReplicaHandle]:
         self.bundles += self._reservation.add(max(0, slots.stop - len(self.bundles)))
         places = {slot: PlacementGroupSchedulingStrategy(*self.bundles[slot]) for slot in slots}
-        return [_ActorHandle(slot, places[slot], self.settings.resources) for slot in slots]
+        return [self._start(slot, places[slot]) for slot in slots]
 
     def may_borrow(self, held: int, placement: str, patience_s: float, settle: bool) -> int:
         return self._idle.allowance(held, placement, patience_s, settle)
@@ -50,7 +51,20 @@ class RayLauncher(Launcher):
     def borrow(self, slot: int) -> ReplicaHandle:
         node, name = self._idle.claim()
         place = NodeAffinitySchedulingStrategy(node, soft=False)
-        return _ActorHandle(slot, place, self.settings.resources, name)
+        return self._start(slot, place, name)
+
+    def _start(self, slot: int, place: Any, name: str | None = None) -> ReplicaHandle:
+        custom = dict(self.settings.resources)
+        actor_class = _actor_class().options(
+            num_cpus=custom.pop("CPU", 0),
+            num_gpus=custom.pop("GPU", 0),
+            memory=custom.pop("memory", None),
+            resources=custom,
+            scheduling_strategy=place,
+            name=name,
+            runtime_env={"env_vars": {shim.FORK: "0"}} if self.needs_new_processes else None,
+        )
+        return _ActorHandle(slot, actor_class.remote())
 
     @functools.cached_property
     def _idle(self) -> IdleResources:
@@ -121,19 +135,8 @@ def _actor_class() -> Any:
 
 
 class _ActorHandle(ReplicaHandle):
-    def __init__(
-        self, slot: int, place: Any, resources: Mapping[str, float], name: str | None = None
-    ) -> None:
-        custom = dict(resources)
-        actor_class = _actor_class().options(
-            num_cpus=custom.pop("CPU", 0),
-            num_gpus=custom.pop("GPU", 0),
-            memory=custom.pop("memory", None),
-            resources=custom,
-            scheduling_strategy=place,
-            name=name,
-        )
-        self._actor = actor_class.remote()
+    def __init__(self, slot: int, actor: Any) -> None:
+        self._actor = actor
         super().__init__(slot)
 
     def send(self, call: Call) -> Reply:

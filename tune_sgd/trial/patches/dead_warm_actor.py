@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tune_sgd.trial.patches.base import CONTROLLER, Around, is_ours, workaround
+from tune_sgd.trial.patches.base import CONTROLLER, Around, workaround
 
 
 @workaround(CONTROLLER, "_trial_task_failure")
 def count_death_once(controller: Any, trial: Any, exception: Exception) -> Around:
     # Tune handles the death of the actor, and then that of its `reset` call as a second failure.
     is_second = trial in controller._resetting_trials and trial not in controller._trial_to_actor
-    if skips := is_second and is_ours(trial):
+    if is_second:
         controller._resetting_trials.remove(trial)
-    yield skips
+    yield is_second

@@ -5,7 +5,11 @@ from typing import Any
 from tune_sgd.trial.patches.base import Around, workaround
 
 
-@workaround("ray.tune.stopper.ExperimentPlateauStopper", "__call__")
-def skip_diverged(stopper: Any, trial_id: str, result: dict[str, Any]) -> Around:
+def _is_our_result(stopper: Any, trial_id: str, result: dict[str, Any]) -> bool:
     # A stopper is not shown the trial, so a key of ours tells whose result it is.
-    yield bool(result.get("diverged")) and "time_setup_s" in result
+    return "time_setup_s" in result
+
+
+@workaround("ray.tune.stopper.ExperimentPlateauStopper", "__call__", applies=_is_our_result)
+def skip_diverged(stopper: Any, trial_id: str, result: dict[str, Any]) -> Around:
+    yield bool(result.get("diverged"))

@@ -4,14 +4,14 @@ from typing import Any
 
 import ray
 
-from tune_sgd.trial.patches.base import CONTROLLER, Around, is_ours, workaround
+from tune_sgd.trial.patches.base import CONTROLLER, Around, workaround
 
 
 @workaround(CONTROLLER, "_process_trial_save")
 def keep_donor_checkpoint(controller: Any, trial: Any, checkpoint_value: Any) -> Around:
     manager, spared = trial.run_metadata.checkpoint_manager, []
     states = getattr(controller.scheduler_alg, "_trial_state", None)
-    if manager.checkpoint_config.num_to_keep and states and is_ours(trial):
+    if manager.checkpoint_config.num_to_keep and states:
         others = [
             each for each in controller.get_trials() if each is not trial and not each.is_finished()
         ]

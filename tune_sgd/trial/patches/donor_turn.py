@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tune_sgd.trial.patches.base import PBT, Around, is_ours, workaround
+from tune_sgd.trial.patches.base import PBT, Around, workaround
 
 
 @workaround(PBT, "_exploit")
@@ -10,5 +10,5 @@ def let_donor_run(pbt: Any, controller: Any, trial: Any, donor: Any) -> Around:
     # The trial that is furthest behind runs next, and a clone is level with its donor. If it wins
     # the tie and then scores worse, it is cloned from the same checkpoint again.
     yield None
-    if not pbt._synch and is_ours(trial):
+    if not pbt._synch:
         pbt._trial_state[trial].last_train_time += 1e-6

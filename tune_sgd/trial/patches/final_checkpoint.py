@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tune_sgd.trial.patches.base import TRIAL, Around, is_ours, workaround
+from tune_sgd.trial.patches.base import TRIAL, Around, workaround
 
 
 @workaround(TRIAL, "should_checkpoint")
 def keep_final_model(trial: Any) -> Around:
     config = trial.run_metadata.checkpoint_manager.checkpoint_config
     # The trials of an experiment may share this object, but they share their trainable too.
-    if config.checkpoint_at_end is None and trial.last_result.get("done") and is_ours(trial):
+    if config.checkpoint_at_end is None and trial.last_result.get("done"):
         config.checkpoint_at_end = True
     yield None

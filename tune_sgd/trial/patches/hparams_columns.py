@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tune_sgd.trial.patches.base import Around, is_ours, workaround
+from tune_sgd.trial.patches.base import Around, workaround
 
 
 @workaround("ray.tune.logger.TBXLoggerCallback", "_try_log_hparams")
@@ -10,10 +10,9 @@ def show_all_columns(logger: Any, trial: Any, result: dict[str, Any]) -> Around:
     # TensorBoard takes its columns from the first list of them that it finds. With no such list,
     # it collects them from all trials.
     writer = logger._trial_writer[trial].file_writer
-    if is_ours(trial):
-        add = writer.add_summary
-        writer.add_summary = lambda summary: (
-            summary.value[0].tag == "_hparams_/experiment" or add(summary)
-        )
+    add = writer.add_summary
+    writer.add_summary = lambda summary: (
+        summary.value[0].tag == "_hparams_/experiment" or add(summary)
+    )
     yield None
     vars(writer).pop("add_summary", None)

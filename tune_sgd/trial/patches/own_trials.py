@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from ray.train._internal.session import _TrainingResult
 from ray.tune import Checkpoint
 from ray.tune.experiment import Trial
 
+from tune_sgd.errors import RAY_CHANGED, TuneSGDError, warn_changed
 from tune_sgd.trial.patches.donor_checkpoint import offered_checkpoint
 
 
@@ -18,8 +18,18 @@ def put_in_folder(trial: Trial, name: str) -> None:
 
 def go_on_from(trial: Any, checkpoint: Path, result: dict[str, Any]) -> None:
     """Tune's `restore_path` would count iterations and checkpoints from 0 again."""
-    trial.storage.current_checkpoint_index = int(checkpoint.name.rpartition("_")[2]) - 1
-    trial.on_checkpoint(_TrainingResult(Checkpoint.from_directory(checkpoint), result))
+    try:
+        from ray.train._internal.session import _TrainingResult
+
+        trial.storage.current_checkpoint_index = int(checkpoint.name.rpartition("_")[2]) - 1
+        trial.on_checkpoint(_TrainingResult(Checkpoint.from_directory(checkpoint), result))
+    except RAY_CHANGED as error:
+        # A warning would not do: the trial would start again, and report its rows twice.
+        raise TuneSGDError(
+            f"This version of Ray differs from what tune_sgd expects ({error!r}), so trial "
+            f"{trial.trial_id} cannot go on from its checkpoint, which is kept. Upgrade tune_sgd, "
+            "or install Ray 2.61."
+        ) from error
 
 
 def offered_checkpoints(scheduler: Any) -> list[Any]:
@@ -41,7 +51,11 @@ def set_goal(scheduler: Any, metric: str, mode: str) -> str | None:
 
 def most_iterations(asha: Any) -> Any:
     """None if it counts something else."""
-    return asha._max_t if asha._time_attr == "training_iteration" else None
+    try:
+        return asha._max_t if asha._time_attr == "training_iteration" else None
+    except RAY_CHANGED as error:
+        warn_changed("a larger max_t does not extend the sweep", error)
+        return None
 
 
 def has_limit(scheduler: Any) -> bool:

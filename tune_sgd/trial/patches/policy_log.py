@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tune_sgd.trial.patches.base import PBT, Around, is_ours, workaround
+from tune_sgd.trial.patches.base import PBT, Around, workaround
 
 
 @workaround(PBT, "_log_config_on_step")
@@ -10,7 +10,6 @@ def log_exploit(pbt: Any, _: Any, donor_state: Any, trial: Any, donor: Any, conf
     # Tune logs the donor's last processed result, which need not be the one that is cloned.
     metadata = donor.run_metadata
     processed = metadata.last_result
-    if is_ours(trial):
-        metadata.last_result = donor_state.last_result
+    metadata.last_result = donor_state.last_result
     yield None
     metadata.last_result = processed

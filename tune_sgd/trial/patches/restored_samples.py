@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from tune_sgd.trial.patches.base import PBT, Around, is_ours, workaround
+from tune_sgd.trial.patches.base import PBT, Around, workaround
 
 
 @workaround(PBT, "on_trial_add")
 def keep_first_samples(pbt: Any, controller: Any, trial: Any) -> Around:
     before = set(trial.config)
     yield None
-    if is_ours(trial):
-        sampled = {key: value for key, value in trial.config.items() if key not in before}
-        trial._Trial__unresolved_config = trial._Trial__unresolved_config | sampled
+    sampled = {key: value for key, value in trial.config.items() if key not in before}
+    trial._Trial__unresolved_config = trial._Trial__unresolved_config | sampled

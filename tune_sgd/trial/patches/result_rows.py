@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from tune_sgd.trial.patches.base import Around, is_ours, workaround
+from tune_sgd.trial.patches.base import Around, workaround
 
 
 @workaround("ray.tune.logger.JsonLoggerCallback", "_restore_from_remote")
 def keep_rows(logger: Any, file_name: str, trial: Any) -> Around:
     # Tune would copy the stored file, which lags by up to a sync period, over the local one.
-    yield Path(trial.local_path, file_name).exists() and is_ours(trial)
+    yield Path(trial.local_path, file_name).exists()

@@ -4,14 +4,13 @@ from typing import Any
 
 from ray.tune.schedulers import PopulationBasedTraining
 
-from tune_sgd.trial.patches.base import CONTROLLER, Around, is_ours, workaround
+from tune_sgd.trial.patches.base import CONTROLLER, Around, workaround
 
 
 @workaround(CONTROLLER, "_requeue_trial")
 def keep_pbt_state(controller: Any, trial: Any) -> Around:
     pbt: Any = controller.scheduler_alg
-    is_kept = isinstance(pbt, PopulationBasedTraining) and is_ours(trial)
-    state = pbt._trial_state[trial] if is_kept else None
+    state = pbt._trial_state[trial] if isinstance(pbt, PopulationBasedTraining) else None
     yield None
     if state is not None:
         # If it failed in the save at a barrier, it has yet to get there again.

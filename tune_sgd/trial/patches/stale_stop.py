@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tune_sgd.trial.patches.base import CONTROLLER, Around, is_ours, workaround
+from tune_sgd.trial.patches.base import CONTROLLER, Around, workaround
 
 
 @workaround(CONTROLLER, "_schedule_trial_pause")
 def forget_stop(controller: Any, trial: Any, should_checkpoint: bool = True) -> Around:
     yield None
-    if not should_checkpoint and is_ours(trial):
+    if not should_checkpoint:
         controller._cached_trial_decisions.pop(trial.trial_id, None)

@@ -26,7 +26,10 @@ def hold_last_trial(controller: Any, trial: Any, result: dict[str, Any]) -> Arou
 
 @workaround(CONTROLLER, "_stop_experiment_if_needed")
 def save_before_stopping(controller: Any) -> Around:
-    if controller._should_stop_experiment or controller._stopper.stop_all():
+    # A stopper may count its calls, so Tune's method must not ask it a second time.
+    is_over = controller._should_stop_experiment or controller._stopper.stop_all()
+    if is_over:
+        controller._should_stop_experiment = True
         start = time.monotonic()
         trials = [t for t in controller._running_trials if _wants_model(t) and not t.is_restoring]
         saves = [t.temporary_state.saving_to or controller._schedule_trial_save(t) for t in trials]
@@ -35,7 +38,7 @@ def save_before_stopping(controller: Any) -> Around:
             left_s = max(0.0, start + limit_s - time.monotonic())
             if save and ray.wait([save.future], timeout=left_s)[0] and (saved := save.resolve()):
                 controller._process_trial_save(trial, saved)
-    yield None
+    yield not (is_over or controller._fail_fast)
 
 
 def _wants_model(trial: Any) -> bool:

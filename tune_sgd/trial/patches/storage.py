@@ -4,11 +4,13 @@ import contextlib
 import logging
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ray.tune import Trainable
 
-from tune_sgd.trial.patches.base import RAY_CHANGED, warn_changed
+from tune_sgd.errors import RAY_CHANGED, warn_changed
+from tune_sgd.own_files import names_in, remove_files
 
 
 class Storage(NamedTuple):
@@ -41,16 +43,24 @@ def storage_of(trainable: Trainable) -> Storage | None:
 
 
 @contextlib.contextmanager
-def undoing_failed_save(trainable: Trainable) -> Iterator[None]:
-    """Tune would leave the cut copy in storage, and give the next attempt another number."""
+def undoing_failed_save(trainable: Trainable, source: Path) -> Iterator[None]:
+    """Tune would leave the cut copy in storage, and give the next attempt another number.
+
+    `source` is the folder that Tune copies.
+    """
     before = storage_of(trainable)
     try:
         yield
     except OSError:
         if before is not None and storage_of(trainable) != before:
             trainable._storage.current_checkpoint_index -= 1  # type: ignore[union-attr]
+            copy = f"{before.path}/{before.next_checkpoint}"
             with contextlib.suppress(OSError):
-                before.filesystem.delete_dir(f"{before.path}/{before.next_checkpoint}")
+                if before.filesystem.type_name == "local":
+                    # The user may have a folder of that name.
+                    remove_files(Path(copy), names_in(source))
+                else:
+                    before.filesystem.delete_dir(copy)
         raise
 
 

@@ -4,14 +4,13 @@ import inspect
 from typing import Any
 
 from tune_sgd.history import GOAL_KEY
-from tune_sgd.trial.patches.base import CONTROLLER, Around, is_ours, workaround
+from tune_sgd.trial.patches.base import CONTROLLER, Around, workaround
 
 
 @workaround(CONTROLLER, "save_to_dir")
 def store_goal(controller: Any) -> Around:
-    trials = controller.get_trials()
     # Tune's snapshot holds the controller's attributes, and a restore brings them back.
-    if not getattr(controller, GOAL_KEY, None) and trials and is_ours(trials[0]):
+    if not getattr(controller, GOAL_KEY, None):
         scheduler = controller.scheduler_alg
         mode = _mode_of_run() or getattr(scheduler, "_mode", None)
         setattr(controller, GOAL_KEY, mode and [controller._metric or scheduler.metric, mode])

@@ -8,7 +8,7 @@ from typing import Any
 
 from ray.tune.result import AUTO_RESULT_KEYS, DEFAULT_METRIC, TRAINING_ITERATION
 
-from tune_sgd.trial.patches.base import CONTROLLER, Around, is_ours, workaround
+from tune_sgd.trial.patches.base import CONTROLLER, Around, workaround
 
 _NOT_THE_USERS = {None, DEFAULT_METRIC, *AUTO_RESULT_KEYS}
 
@@ -27,13 +27,12 @@ def tell_reused_actor(controller: Any, trial: Any, *args: Any, **kwargs: Any) ->
 
 def _tell(controller: Any, trial: Any) -> None:
     """Tune tells a trainable no metric. Its storage is the one thing sent beside the config."""
-    if is_ours(trial):
-        searched = controller._search_alg.metric
-        names = [controller._metric, controller._scheduler_alg.metric]
-        names += searched if isinstance(searched, list | tuple) else [searched]
-        wanted = dict.fromkeys(name for name in names if name not in _NOT_THE_USERS)
-        trial.storage.tune_sgd_metrics = tuple(wanted)
-        trial.storage.tune_sgd_last_iteration = _last_iteration(controller, trial)
+    searched = controller._search_alg.metric
+    names = [controller._metric, controller._scheduler_alg.metric]
+    names += searched if isinstance(searched, list | tuple) else [searched]
+    wanted = dict.fromkeys(name for name in names if name not in _NOT_THE_USERS)
+    trial.storage.tune_sgd_metrics = tuple(wanted)
+    trial.storage.tune_sgd_last_iteration = _last_iteration(controller, trial)
 
 
 def _last_iteration(controller: Any, trial: Any) -> float:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tune_sgd.trial.patches.base import PBT, Around, is_ours, workaround
+from tune_sgd.trial.patches.base import PBT, Around, workaround
 
 
 @workaround(PBT, "choose_trial_to_run")
 def release_barrier(pbt: Any, controller: Any) -> Around:
-    trials = controller.get_trials() if pbt._synch else []
-    if trials and is_ours(trials[0]):
+    if pbt._synch:
+        trials = controller.get_trials()
         for trial in trials:
             if trial.is_finished():
                 state = pbt._trial_state[trial]

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from tune_sgd.trial.patches.base import CONTROLLER, Around, is_ours, workaround
+from tune_sgd.trial.patches.base import CONTROLLER, Around, workaround
 
 
 @workaround(CONTROLLER, "_maybe_cache_trial_actor")
 def cache_actor(controller: Any, trial: Any) -> Around:
     # Tune caches an actor only for a trial that is already queued, which a paused one is not.
     with ExitStack() as undo:
-        if _keeps_warm(controller) and is_ours(trial):
+        if _keeps_warm(controller):
             controller._reuse_actors = True
             undo.enter_context(_room_in_cache(controller, [trial, *controller._paused_trials]))
             if not controller._staged_trials:
