@@ -48,14 +48,16 @@ def main():
         folder = Path(scratch)
         if "digits" in only:
             write_data(folder, *digits(), held_out=360)
-            contest("Digits, 16 trials", folder, ALL, 16, 5, [()] * 3)
+            runs = contest("Digits, 16 trials", folder, ALL, 16, 5, [()] * 3)
+            for ours in (GROWING, WARM):
+                common.target(f"digits, {ours} / {PLAIN}", ratio(runs, ours, PLAIN), most=0.85)
         write_data(folder, images, labels, held_out=5000)
         if "16" in only:
             runs = contest("Fashion-MNIST, 16 trials", folder, ALL, 16, 2, [()] * 3)
             common.target(f"16 trials, {GROWING} / {PLAIN}", ratio(runs, GROWING, PLAIN), most=1)
             common.target(f"16 trials, {GROWING} / {BARE}", ratio(runs, GROWING), most=1.45)
         if "64" in only:
-            runs = contest("Fashion-MNIST, 64 trials", folder, [BARE, GROWING], 64, 2, [()])
+            runs = contest("Fashion-MNIST, 64 trials", folder, [BARE, GROWING], 64, 2, [()] * 3)
             common.target(f"64 trials, {GROWING} / {BARE}", ratio(runs, GROWING), most=1.15)
         write_data(folder, images, labels, held_out=5000, flat=False)
         if "cnn" in only:

@@ -52,7 +52,7 @@ class EmulatedDevice(nn.Identity):
 
 
 def emulated_asha(folder, **workers):
-    """Returns the seconds from `ray.init` to the sweep's end, and each result's score."""
+    """Returns the seconds from the start of Ray to the sweep's end, and each result's score."""
     trainable = PyTorchTrainer.as_trainable(
         lambda config: nn.Sequential(EmulatedDevice(), toys.mlp({"width": 32, "dropout": 0.1})),
         lambda config: (toys.points(1536), toys.points(128, seed=1)),

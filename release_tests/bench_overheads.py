@@ -1,16 +1,19 @@
-"""What a sweep spends outside training: on change-overs and exploits, and as it grows."""
+"""What a sweep spends outside training: on starts, pauses and exploits, and as it grows."""
 
+import os
 import statistics
 import tempfile
 import time
 
 import common
 import models
+import ray
 import torch
 from ray import tune
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import tune_sgd
 from tune_sgd import PopulationBasedTraining, PyTorchTrainer
 
 SMALL = {
@@ -72,6 +75,37 @@ def change_overs(folder):
     common.target("a warm exploit / a cold start", medians[1] / cold, most=0.05)
 
 
+class Pausing(tune.schedulers.FIFOScheduler):
+    def on_trial_result(self, controller, trial, result):
+        return self.PAUSE
+
+
+def pauses_and_starts(folder, workers):
+    """Under `sweep`, so each gap also holds the last result's checkpoint, logs and ledger."""
+    trainable = PyTorchTrainer.as_trainable(
+        **SMALL | {"num_workers": workers, "resources_per_worker": {"CPU": 2 // workers}}
+    )
+
+    def median_ms(is_first, **options):
+        tune_sgd.sweep(
+            trainable,
+            {"lr": tune.uniform(0.01, 0.1)},
+            path=tempfile.mkdtemp(dir=folder),
+            metric="train_loss",
+            callbacks=[gaps := Gaps()],
+            progress=False,
+            **options,
+        )
+        rows = gaps.rows[1:]
+        own = [gap for _, result, gap in rows if (result["training_iteration"] == 1) == is_first]
+        return 1e3 * statistics.median(own)
+
+    start_ms = median_ms(True, num_samples=60, max_iterations=2)
+    pause_ms = median_ms(False, num_samples=10, max_iterations=10, scheduler=Pausing())
+    common.target(f"the start of a new trial on {workers}, ms", start_ms, most=50)
+    common.target(f"a pause and a resume on {workers}, ms", pause_ms, most=50)
+
+
 def growth(folder):
     """Without the cold start, which would hide any growth."""
 
@@ -90,8 +124,14 @@ def growth(folder):
 def main():
     common.start_ray(num_cpus=3)
     with tempfile.TemporaryDirectory() as folder:
-        change_overs(folder)
+        for workers in (1, 2):
+            pauses_and_starts(folder, workers)
         growth(folder)
+        # A cold start is that of new processes, as on a cluster.
+        ray.shutdown()
+        os.environ["TUNE_SGD_FORK"] = "0"
+        common.start_ray(num_cpus=3)
+        change_overs(folder)
     common.finish()
 
 

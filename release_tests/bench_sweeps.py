@@ -122,7 +122,7 @@ def phases(folder, trials, epochs, rounds=3):
         marks = json.loads((folder / "marks.json").read_text())
         ends = [start, *marks[:3], marks[-1], time.time()]
         runs.append([later - earlier for earlier, later in itertools.pairwise(ends)])
-    names = ["imports", "ray.init", "to the first result", "to the last result", "exit"]
+    names = ["imports", "init", "to the first result", "to the last result", "exit"]
     medians = map(statistics.median, zip(*runs, strict=True))
     common.print_table(["phase", "seconds"], zip(names, medians, strict=True))
 

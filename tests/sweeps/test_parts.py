@@ -137,6 +137,18 @@ def test_the_first_estimate_leaves_the_start_up_out(monkeypatch, capsys, at_once
     assert capsys.readouterr().err.endswith(f"00:{12 // at_once * 5 - 5} left\n")
 
 
+def test_the_estimate_is_an_upper_bound_until_a_trial_is_stopped(capsys):
+    progress = Progress(total=4, done=0, metric="val_loss", is_shown=True, may_stop_early=True)
+    for end in ("limit", "stopped", "limit"):
+        progress.add_iteration("a", seconds=1)
+        progress.show_end(ledger.TrialRecord("a", {}, "", end=end))
+    assert ["up to" in line for line in capsys.readouterr().err.splitlines()] == [
+        True,
+        False,
+        False,
+    ]
+
+
 def test_a_trainer_points_out_the_settings_in_a_trials_config(trainer, recwarn):
     best = {"lr": 0.1, "batch_size": 4, "max_grad_norm": 0.5}
     trainer(0, config=best, max_grad_norm=0.5)

@@ -1,6 +1,7 @@
 """`sweep`."""
 
 import contextlib
+import importlib
 import logging
 import os
 import secrets
@@ -142,7 +143,8 @@ def sweep(
         if has_work := bool(unfinished) or lacks_trials(store, configs, num_samples):
             _start_ray()
             total = max(configs.total, len(store.ledger.trials))
-            bar = Progress(total, len(store.ledger.trials) - len(unfinished), metric, progress)
+            done = len(store.ledger.trials) - len(unfinished)
+            bar = Progress(total, done, metric, progress, may_stop_early=scheduler is not None)
             queue = TrialQueue(store, configs, unfinished, num_samples, at_once)
             limit = Limit(max_iterations)
             recorder = Recorder(store, limit, scheduler, retention, bar)
@@ -170,12 +172,16 @@ def sweep(
 
 
 def _start_ray() -> None:
+    was_running = ray.is_initialized()
     init()
     if ray.util.client.ray.is_connected():
         raise SettingsError(
             "sweep cannot run through Ray Client (a ray:// address), since it keeps its folder "
             "from this process. Run the script on the cluster, as with `ray job submit`."
         )
+    if not was_running:
+        # The workers are still importing torch, so the report's imports cost no time now.
+        importlib.import_module("tune_sgd.analysis.plots")
 
 
 def _optional(check: Any, name: str, value: Any) -> Any:

@@ -42,12 +42,16 @@ class TimeLeft:
 
 
 class Progress:
-    def __init__(self, total: int, done: int, metric: str, is_shown: bool) -> None:
+    def __init__(
+        self, total: int, done: int, metric: str, is_shown: bool, may_stop_early: bool = False
+    ) -> None:
         self._total = total
         self._done = done
         self._metric = metric
         self._best = ""
         self._time_left = TimeLeft()
+        #: A scheduler lets the first trials run to their end, so they say little of the others.
+        self._is_upper_bound = may_stop_early
         is_terminal = getattr(sys.stderr, "isatty", bool)()
         self._prints_lines = is_shown and not is_terminal
         self._bar = tqdm(
@@ -72,6 +76,9 @@ class Progress:
         self._time_left.end_trial(trial.id)
         seconds = self._time_left.seconds(self._total - self._done)
         left = "?" if seconds is None else tqdm.format_interval(seconds)
+        self._is_upper_bound &= trial.end != "stopped"
+        if seconds and self._is_upper_bound:
+            left = f"up to {left}"
         self._bar.set_description_str(left, refresh=False)
         self._bar.update()
         if trial.error is not None:

@@ -41,14 +41,10 @@ PRELOAD = (
 _GPU_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")
 _THREADS = "OMP_NUM_THREADS"
 #: The driver may find this package by a path of its own, from which nothing else must come.
-_COMMAND = """\
-import sys
-sys.path.insert(0, sys.argv[1])
-import tune_sgd
-del sys.path[0]
-from tune_sgd.pool.local_ray.fork_server import serve
-serve(int(sys.argv[2]))
-"""
+_COMMAND = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import tune_sgd; del sys.path[0]; "
+    "from tune_sgd.pool.local_ray.fork_server import serve; serve(int(sys.argv[2]))"
+)
 
 
 def start(environment: Mapping[str, str], log: Path) -> tuple["subprocess.Popen[bytes]", str]:

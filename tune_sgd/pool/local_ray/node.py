@@ -17,6 +17,7 @@ from typing import Any
 from unittest import mock
 
 import ray
+from ray import _raylet
 from ray._private import node, ray_constants, services, utils, worker
 
 from tune_sgd.pool.local_ray import fork_server, shim
@@ -25,6 +26,12 @@ _LINUX = sys.platform == "linux"
 #: Despite its name, "0" makes Ray listen on loopback on Linux too.
 _CLUSTER_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _UV_VARIABLE = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+_AGENTS_PORTS = (
+    _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    _raylet.METRICS_AGENT_PORT_NAME,
+    _raylet.METRICS_EXPORT_PORT_NAME,
+)
+_USUAL_START_S = 5.0
 #: How long Ray allows for a worker's output to reach the driver.
 _LOG_DELAY_S = 0.5
 
@@ -36,8 +43,9 @@ def starting_locally(ray_options: Mapping[str, Any]) -> Iterator[None]:
         yield
         return
     # An override of a method that Ray has renamed would never be called.
-    for method in ("start_head_processes", "start_api_server", "kill_all_processes"):
-        getattr(node.Node, method)
+    for method in vars(LocalNode):
+        if method.startswith(("start_", "kill_")):
+            getattr(node.Node, method)
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(node, "Node", LocalNode))
         if not ray_constants.env_bool(_CLUSTER_VARIABLE, False):
@@ -47,8 +55,9 @@ def starting_locally(ray_options: Mapping[str, Any]) -> Iterator[None]:
             stack.enter_context(mock.patch.object(ray_constants, _UV_VARIABLE, False))
         if _LINUX:
             builder = "_build_python_executable_command_memory_profileable"
-            dying = functools.partial(_through_shim, getattr(services, builder))
-            stack.enter_context(mock.patch.object(services, builder, dying))
+            has_dashboard = bool(ray_options.get("include_dashboard"))
+            build = functools.partial(_agent_command, getattr(services, builder), has_dashboard)
+            stack.enter_context(mock.patch.object(services, builder, build))
         yield
 
 
@@ -61,9 +70,15 @@ def _has_cluster_to_join(ray_options: Mapping[str, Any]) -> bool:
     return address not in (None, "local")
 
 
-def _through_shim(build_command: Any, *args: Any, **kwargs: Any) -> list[str]:
-    """The command for one of Ray's agents, which by itself outlives a killed Ray by a minute."""
-    return [sys.executable, "-S", shim.__file__, shim.RUN, *build_command(*args, **kwargs)]
+def _agent_command(
+    rays_command: Any, has_dashboard: bool, agent: str, *args: Any, **kwargs: Any
+) -> list[str]:
+    """Through the shim, since by itself an agent outlives a killed Ray by a minute."""
+    command = [sys.executable, "-S", shim.__file__]
+    if agent == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT and not has_dashboard:
+        # It would take a second of CPU to start and serve nobody, but the raylet insists on one.
+        return [*command, shim.IDLE]
+    return [*command, shim.RUN, *rays_command(agent, *args, **kwargs)]
 
 
 class LocalNode(node.Node):
@@ -96,10 +111,21 @@ class LocalNode(node.Node):
             params.setup_worker_path = self._start_fork_server(params.setup_worker_path)
         super().start_head_processes()
 
+    def start_ray_processes(self) -> None:
+        super().start_ray_processes()
+        # Ray waits for the node next, and reports a failure, but it looks only once a second.
+        deadline = time.monotonic() + _USUAL_START_S
+        while time.monotonic() < deadline and not self.get_gcs_client().get_all_node_info():
+            time.sleep(0.02)
+
     def start_api_server(self, *, include_dashboard: bool | None, **kwargs: Any) -> None:
         """That process asks cloud metadata addresses, even when it serves no dashboard."""
         if include_dashboard:
             super().start_api_server(include_dashboard=True, **kwargs)
+        elif _LINUX:
+            # The raylet waits for the idle agent's ports. -1 says that it has none.
+            for name in _AGENTS_PORTS:
+                _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, -1)
 
     def kill_all_processes(
         self, check_alive: bool = True, allow_graceful: bool = False, wait: bool = False

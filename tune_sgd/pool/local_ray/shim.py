@@ -2,7 +2,7 @@
 
 `shim.py WORKER_SCRIPT ARGS...` asks the fork server for the worker, and where a fork would not
 equal a new process, it starts the worker as Ray does. `shim.py --run COMMAND...` runs one of Ray's
-agents. Whatever it runs dies with its parent.
+agents, and `shim.py --idle` stands in for one. Each of them dies with its parent.
 
 It starts for every worker, so it imports neither Ray nor the rest of this package.
 """
@@ -25,6 +25,7 @@ FORK = "TUNE_SGD_FORK"
 SOCKET = "TUNE_SGD_FORK_SOCKET"
 SETUP_SCRIPT = "TUNE_SGD_RAY_SETUP_SCRIPT"
 RUN = "--run"
+IDLE = "--idle"
 
 _CONTEXT = "--serialized-runtime-env-context="
 _PYTHON = "--language=PYTHON"
@@ -85,6 +86,8 @@ def _fork(arguments: list[str]) -> bool:
 
 def _main(arguments: list[str]) -> None:
     signal_at_parents_death(signal.SIGKILL)
+    while arguments[0] == IDLE:
+        signal.pause()
     if arguments[0] == RUN:
         os.execv(arguments[1], arguments[1:])
     if not _fork(arguments):
