@@ -8,7 +8,7 @@ import contextlib
 import json
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from tune_sgd import history
@@ -50,9 +50,10 @@ class TuneFiles:
                 changed[name] = new
                 self._checksums[name] = [zlib.crc32(old), zlib.crc32(new)]
             else:
+                # Without the trial's folder, so that Python shows it once for all trials.
                 warn(
-                    f"{self._folder / name} is your own file, so Tune's log of that name is not "
-                    "stored. load_experiment has all results without it."
+                    f"A {source.name} under {self._folder} is your own file, so Tune's log of that "
+                    "name is not stored there. load_experiment has all results without it."
                 )
         # The list comes first, so that after a kill it covers both the old and the new content.
         self._write_list()
@@ -61,9 +62,11 @@ class TuneFiles:
             del self._checksums[name][0]
         self._write_list()
 
-    def remove(self) -> None:
+    def remove(self, trial_folders: Collection[str]) -> None:
+        """Removes those at the top and in these folders. Another may be a copy from elsewhere."""
         for name in self._checksums:
-            if self._is_listed(name, _content(self._folder / name)):
+            is_wanted = "/" not in name or name.partition("/")[0] in trial_folders
+            if is_wanted and self._is_listed(name, _content(self._folder / name)):
                 (self._folder / name).unlink(missing_ok=True)
         (self._folder / LIST_FILE).unlink(missing_ok=True)
 

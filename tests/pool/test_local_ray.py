@@ -116,6 +116,18 @@ def test_ctrl_c_during_the_start_leaves_no_process(no_ray, monkeypatch):
     assert set(psutil.Process().children()) <= before
 
 
+def test_ray_outlives_the_thread_that_started_it(no_ray):
+    (thread := threading.Thread(target=tune_sgd.init)).start()
+    thread.join()
+    try:
+        assert wait_until(lambda: not Path(f"/proc/self/task/{thread.native_id}").exists())
+        # Checked first, since a call to a dead Ray would end this process.
+        assert not wait_until(lambda: not services.remaining_processes_alive(), 0.5)
+        assert in_actors(is_forked) == [True]
+    finally:
+        ray.shutdown()
+
+
 class Probe:
     def run(self, function):
         return function()

@@ -51,6 +51,7 @@ def checkpoints(folder):
 
 def test_a_first_sweep_keeps_what_the_folder_held(small_ray, tmp_path, capsys):
     mine = ["searcher-notes.txt", "searcher-1.pkl", "report.html", "experiment_state-notes.txt"]
+    mine += ["pbt_global.txt", "copied/result.json", "copied/tune_sgd_history_old.jsonl"]
     write(tmp_path, mine)
     sweep(counting, GRID, path=tmp_path)
     assert are_whole(tmp_path, mine)
@@ -65,11 +66,32 @@ def test_our_own_report_is_replaced(small_ray, tmp_path, head):
     sweep(counting, {"lr": 0.1}, path=tmp_path, max_iterations=1)
     page = tmp_path / "report.html"
     if head != "as written":
-        page.write_text(page.read_text().replace('<meta name="generator" content="tune_sgd">', ""))
+        page.write_text(page.read_text().rpartition("<!-- tune_sgd")[0])
     before = page.read_text()
     sweep(counting, {"lr": 0.1}, path=tmp_path, max_iterations=2)
     assert page.read_text() != before
     assert list(tmp_path.glob("*.html")) == [page]
+
+
+def test_a_report_that_was_edited_is_kept(small_ray, tmp_path):
+    sweep(counting, {"lr": 0.1}, path=tmp_path, max_iterations=1)
+    page = tmp_path / "report.html"
+    page.write_text(edited := page.read_text().replace("<h1>", "<p>My note</p><h1>"))
+    sweep(counting, {"lr": 0.1}, path=tmp_path, max_iterations=2)
+    assert "My note" in edited == page.read_text()
+
+
+@pytest.mark.parametrize("front", ["sweep", "tune.run"])
+def test_a_copy_of_a_trial_is_no_trial(small_ray, tmp_path, front):
+    path = tmp_path / "sweep"
+    if front == "sweep":
+        sweep(counting, {"lr": 0.1}, path=path, max_iterations=2)
+    else:
+        sweeps.run(quick(), tmp_path, 2, config={"lr": 0.1})
+    shutil.copytree(tune_sgd.load_experiment(path).best_checkpoint().parent, path / "best")
+    experiment = tune_sgd.load_experiment(path)
+    assert (len(experiment.trials), len(experiment.history)) == (1, 2)
+    assert experiment.best_checkpoint().parent.name != "best"
 
 
 def test_a_searcher_is_not_stored_over_a_file(tmp_path):
@@ -102,7 +124,7 @@ def test_tune_run_keeps_them_too_and_says_so(small_ray, tmp_path):
         write(trial.folder, ["params.json"])
         trial.report(val_loss=1)
 
-    with pytest.warns(UserWarning, match=r"params\.json is your own file"):
+    with pytest.warns(UserWarning, match=r"params\.json under .* is your own file"):
         (trial,) = sweeps.run(quick(train), tmp_path).trials
     assert are_whole(trial.path, ["params.json"])
     assert json.loads(Path(trial.path, "result.json").read_text().splitlines()[0])["val_loss"] == 1

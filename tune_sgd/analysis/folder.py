@@ -119,10 +119,12 @@ class Folder:
         book, self.has_ledger = ledger.Ledger(self.read(ledger.FILE)), True
         given, self.checksums = book.about.get("arguments", {}), book.about.get("trainable", {})
         self.metric, self.mode = given.get("metric"), given.get("mode")
+        # A folder that a whole ledger does not name is the user's, whatever it holds.
         trials = {
             name: TrialFolder(name, sorted(names))
             for name, names in entries.items()
-            if name and any(map(history.FILE_NAME.fullmatch, names))
+            if name in book.trials
+            or (book.damaged and name and any(map(history.FILE_NAME.fullmatch, names)))
         }
         for name, each in book.trials.items():
             state = {"status": each.status, "config": each.config, "error": each.error}

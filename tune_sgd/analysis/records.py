@@ -53,10 +53,14 @@ def read_records(folder: Folder) -> Records:
     records, chunks = Records(), []
     rows: list[dict[str, Any]] = []
     total = 0
+    known = {trial.state["trial_id"] for trial in folder.trials if trial.state}
     for trial in sorted(folder.trials, key=lambda t: t.state.get("trial_id", t.name)):
+        lines = list(lines_of(folder, trial))
+        if not trial.state and lines and lines[0].get("trial_id") in known:
+            continue  # The user's copy of a trial's folder.
         attempt: Attempt | None = None
         stint, saved = "", {}
-        for line in lines_of(folder, trial):
+        for line in lines:
             event = line.get(history.EVENT)
             if event == "start":
                 config, parent = history.decode(line["config"]), origin_of(line["parent"])

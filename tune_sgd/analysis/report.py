@@ -7,6 +7,7 @@ import math
 import numbers
 import re
 import warnings
+import zlib
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,8 +26,10 @@ if TYPE_CHECKING:
 
 _MOST_ROWS, _MOST_TRACEBACKS, _MOST_ERROR_LINES = 50, 20, 60
 _COMPANIONS = ("val_loss", "val_accuracy")
-#: How a page of ours begins. Those of earlier releases name no generator, and go by their style.
-_MARKS = (b'<meta name="generator" content="tune_sgd">', b".quiet, dt { color: #5d6776; }")
+#: Begins a page's last line, which has the checksum of the rest.
+_SIGNATURE = b"\n<!-- tune_sgd "
+#: Earlier releases signed no page, so theirs are known by a line of their style.
+_RELEASED_STYLE = b".quiet, dt { color: #5d6776; }"
 _EXCEPTION = re.compile(r"^[\w.]*(Error|Exception)\w*(\(\w+\))?: .+", re.MULTILINE)
 
 
@@ -94,20 +97,25 @@ def winner(sweep: Sweep, goal: Goal) -> str:
 
 
 def path_in(folder: Path) -> Path:
-    """report.html, unless the user has a file of that name."""
+    """report.html, unless the user has written or edited a file of that name."""
     usual = folder / "report.html"
     if not usual.exists():
         return usual
-    with usual.open("rb") as file:
-        head = file.read(4096)
-    return usual if any(mark in head for mark in _MARKS) else folder / "tune_sgd_report.html"
+    content = usual.read_bytes()
+    body, is_signed, _ = content.rpartition(_SIGNATURE)
+    is_ours = content == _signed(body) if is_signed else _RELEASED_STYLE in content
+    return usual if is_ours else folder / "tune_sgd_report.html"
+
+
+def _signed(body: bytes) -> bytes:
+    return b"%b%b%08x -->\n" % (body, _SIGNATURE, zlib.crc32(body))
 
 
 def write(sweep: Sweep, goal: Goal | None, path: Path, refresh_s: int | None = None) -> None:
     """With `refresh_s`, a browser loads the page again that often."""
     text = page(sweep, goal, refresh_s)
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.write_bytes(_signed(text.encode(errors="replace")))
 
 
 def page(sweep: Sweep, goal: Goal | None, refresh_s: int | None = None) -> str:

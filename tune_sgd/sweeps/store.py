@@ -29,10 +29,11 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 class Store:
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, path / ledger.FILE
-        if not self._file.exists() and any(path.glob(f"{SNAPSHOT_PREFIX}*.json")):
+        snapshot = next(path.glob(f"{SNAPSHOT_PREFIX}*.json"), None)
+        if snapshot is not None and not self._file.exists():
             raise SettingsError(
-                f"{path} holds an experiment that sweep did not start. Give another path. "
-                "load_experiment reads that one, and Tune can resume it."
+                f"{path} holds an experiment that sweep did not start ({snapshot.name}). Give "
+                "another path. load_experiment reads that one, and Tune can resume it."
             )
         content = self._file.read_bytes() if self._file.exists() else b""
         self.ledger = Ledger(content)
@@ -56,7 +57,8 @@ class Store:
 
     def clear(self) -> None:
         """Removes what we wrote in an earlier call that got no result. The user's files stay."""
-        TuneFiles(self.path).remove()
+        if self.ledger.trials:
+            TuneFiles(self.path).remove(self.ledger.trials)
         search = self.ledger.about.get("arguments", {}).get("search")
         had_searcher = search not in ("random", "BasicVariantGenerator")
         for count, trial in enumerate(self.ledger.trials.values(), 1):

@@ -43,7 +43,7 @@ _THREADS = "OMP_NUM_THREADS"
 #: The driver may find this package by a path of its own, from which nothing else must come.
 _COMMAND = (
     "import sys; sys.path.insert(0, sys.argv[1]); import tune_sgd; del sys.path[0]; "
-    "from tune_sgd.pool.local_ray.fork_server import serve; serve(int(sys.argv[2]))"
+    "from tune_sgd.pool.local_ray.fork_server import serve; serve(*map(int, sys.argv[2:]))"
 )
 
 
@@ -53,7 +53,7 @@ def start(environment: Mapping[str, str], log: Path) -> tuple["subprocess.Popen[
     with socket.socket(socket.AF_UNIX) as listener, log.open("wb") as output:
         listener.bind(f"\0{name}")
         listener.listen(socket.SOMAXCONN)
-        arguments = [str(Path(__file__).parents[3]), str(listener.fileno())]
+        arguments = [str(Path(__file__).parents[3]), str(listener.fileno()), str(os.getpid())]
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", _COMMAND, *arguments],
             # Ray's name for a worker replaces its command line, and this keeps its environment.
@@ -62,19 +62,15 @@ def start(environment: Mapping[str, str], log: Path) -> tuple["subprocess.Popen[
             stdout=output,
             stderr=output,
             pass_fds=[listener.fileno()],
-            preexec_fn=_tie_to_driver,
         )
     return process, name
 
 
-def _tie_to_driver() -> None:
+def serve(listener_fd: int, driver: int) -> None:
+    """Runs until SIGTERM or the driver's end. In each fork, it runs the worker instead."""
     # Ctrl-C is for the driver alone, as with Ray's own processes.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    shim.signal_at_parents_death(signal.SIGTERM)
-
-
-def serve(listener_fd: int) -> None:
-    """Runs until SIGTERM. In each fork, it runs the worker instead."""
+    shim.signal_at_death_of(driver, signal.SIGTERM)
     environment = dict(os.environ)
     with socket.socket(fileno=listener_fd) as listener:
         _import_all()

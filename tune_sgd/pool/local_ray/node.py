@@ -17,9 +17,15 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray import _raylet
 from ray._private import node, ray_constants, services, utils, worker
+from ray._raylet import (  # type: ignore[attr-defined]
+    DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    METRICS_AGENT_PORT_NAME,
+    METRICS_EXPORT_PORT_NAME,
+    persist_port,
+)
 
+from tune_sgd.errors import RAY_CHANGED, warn_changed
 from tune_sgd.pool.local_ray import fork_server, shim
 
 _LINUX = sys.platform == "linux"
@@ -27,11 +33,12 @@ _LINUX = sys.platform == "linux"
 _CLUSTER_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _UV_VARIABLE = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 _AGENTS_PORTS = (
-    _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
-    _raylet.METRICS_AGENT_PORT_NAME,
-    _raylet.METRICS_EXPORT_PORT_NAME,
+    DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    METRICS_AGENT_PORT_NAME,
+    METRICS_EXPORT_PORT_NAME,
 )
 _USUAL_START_S = 5.0
+_SERVERS_END_S = 5.0
 #: How long Ray allows for a worker's output to reach the driver.
 _LOG_DELAY_S = 0.5
 
@@ -99,6 +106,13 @@ class LocalNode(node.Node):
         atexit.register(_shut_down_at_exit)
 
     def start_head_processes(self) -> None:
+        try:
+            self._adapt_parameters()
+        except RAY_CHANGED as error:
+            warn_changed("workers start slowly, and Ray counts CPUs that are not yours", error)
+        super().start_head_processes()
+
+    def _adapt_parameters(self) -> None:
         params = self._ray_params
         params.update_if_absent(num_cpus=_usable_cpus())
         # On a machine that has TPUs, Ray asks Google's metadata server about them.
@@ -109,7 +123,6 @@ class LocalNode(node.Node):
         params.env_vars = _closed_environment()
         if _LINUX:
             params.setup_worker_path = self._start_fork_server(params.setup_worker_path)
-        super().start_head_processes()
 
     def start_ray_processes(self) -> None:
         super().start_ray_processes()
@@ -125,7 +138,7 @@ class LocalNode(node.Node):
         elif _LINUX:
             # The raylet waits for the idle agent's ports. -1 says that it has none.
             for name in _AGENTS_PORTS:
-                _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, -1)
+                persist_port(self.get_session_dir_path(), self.node_id, name, -1)
 
     def kill_all_processes(
         self, check_alive: bool = True, allow_graceful: bool = False, wait: bool = False
@@ -136,7 +149,8 @@ class LocalNode(node.Node):
             if self._fork_server is not None:
                 # It ends the workers that are left, which it could not do if it were killed.
                 self._fork_server.terminate()
-                self._fork_server.wait()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._fork_server.wait(_SERVERS_END_S)
 
     def _start_fork_server(self, rays_setup_script: str) -> str:
         """Starts it first, so that it imports while Ray starts. Returns the workers' script."""

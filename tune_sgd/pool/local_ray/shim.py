@@ -34,8 +34,11 @@ _READ_AFTER_FORK = {"PL_DISABLE_FORK"}
 _PR_SET_PDEATHSIG = 1
 
 
-def signal_at_parents_death(number: int) -> None:
+def signal_at_death_of(parent: int, number: int) -> None:
+    """Has this process get a signal when its parent ends, or now if that has happened already."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+    if os.getppid() != parent:
+        signal.raise_signal(number)
 
 
 def peer_of(connection: socket.socket) -> int:
@@ -85,7 +88,8 @@ def _fork(arguments: list[str]) -> bool:
 
 
 def _main(arguments: list[str]) -> None:
-    signal_at_parents_death(signal.SIGKILL)
+    # The raylet starts all but the dashboard.
+    signal_at_death_of(int(os.getenv("RAY_RAYLET_PID") or os.getppid()), signal.SIGKILL)
     while arguments[0] == IDLE:
         signal.pause()
     if arguments[0] == RUN:
