@@ -222,10 +222,36 @@ def the_step_never_waits_for_the_gpu(machine):
             assert run.train(10)["global_step"] == 10
 
 
+_FORKING = """
+import os, sys
+from tune_sgd.pool.local_ray import fork_server
+
+for module in fork_server.PRELOAD:
+    if not module.startswith(("ray.", "tune_sgd.trial.")):
+        __import__(module)
+assert fork_server.fork_hazard() is None, fork_server.fork_hazard()
+torch, device = sys.modules["torch"], sys.argv[1]
+for shown in (os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[-1], ""):
+    if not os.fork():
+        os.environ["CUDA_VISIBLE_DEVICES"] = shown
+        assert torch.cuda.device_count() == (device == "cuda" and shown != "")
+        assert torch.ones(3, device=device if shown else "cpu").sum() == 3
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
+
+
+def each_fork_sees_its_own_gpu(machine):
+    """After the imports of the server that forks a local Ray's workers."""
+    as_users = {k: v for k, v in os.environ.items() if k != "PYTORCH_NVML_BASED_CUDA_CHECK"}
+    subprocess.run([sys.executable, "-c", _FORKING, machine.device], env=as_users, check=True)
+
+
 ALL = [
     *(precisions, one_rank_on_nccl, two_ranks_on_nccl, two_ranks_sharing_a_gpu),
     *(an_error_stalls_no_rank, sync_batch_norm, virtual_workers, resume_and_kill, kill_on_nccl),
     *(fsdp_on_nccl, fsdp_sharing_a_gpu),
     *(a_checkpoint_opens_with_no_gpu, data_drawn_on_the_device_is_alike),
     *(memory_is_freed_between_trials, the_step_never_waits_for_the_gpu),
+    each_fork_sees_its_own_gpu,
 ]

@@ -9,6 +9,7 @@ import pytest
 
 composer = pytest.importorskip("composer")
 
+import ray  # noqa: E402
 from ray import tune  # noqa: E402
 
 from tests import toys  # noqa: E402
@@ -127,3 +128,13 @@ def test_pbt(small_ray, tmp_path):
 def test_the_example(small_ray, tmp_path):
     main = runpy.run_path(str(ROOT / "examples" / "composer_digits.py"), run_name="example")["main"]
     assert main([f"--storage={tmp_path}"]).metrics[ACCURACY] > 0.9
+
+
+def test_fit_starts_ray_through_init(monkeypatch):
+    def record_node():
+        raise LookupError(ray._private.node.Node.__name__)
+
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", record_node)
+    with pytest.raises(LookupError, match="LocalNode"):
+        MosaicTrainer(make_trainer).fit()
