@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from ray import cloudpickle, tune
+from ray.train._internal.storage import _FilesystemSyncer
 from ray.tune.experiment import Trial
 from ray.tune.impl.placeholder import create_resolvers_map, inject_placeholders
 from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
@@ -75,7 +75,10 @@ class Reported(tune.Callback):
         self.count += 1
         if self.count == 5:
             # What Tune's sync does, every 10 seconds or more.
-            shutil.copytree(trial.local_path, trial.path, dirs_exist_ok=True)
+            storage = trial.storage
+            syncer = _FilesystemSyncer(storage.storage_filesystem)
+            syncer.sync_up(storage.experiment_driver_staging_path, storage.experiment_fs_path)
+            syncer.wait()
 
 
 def pbt(kind=tune.schedulers.PopulationBasedTraining, **options):

@@ -1,9 +1,12 @@
 """Without this, sweeps of one name upload each other's trials, and over the user's files."""
 
 import re
+import time
 import uuid
 from pathlib import Path
 from typing import Any
+
+from ray.tune.utils import date_str
 
 from tune_sgd.own_files import TuneFiles
 from tune_sgd.trial.patches.base import Around, is_our_class, workaround
@@ -24,9 +27,14 @@ def _is_our_upload(local_path: str, fs: Any, fs_path: str, exclude: Any = None) 
 @workaround("ray.tune.Experiment", "__init__", applies=_is_our_experiment)
 def stage_apart(experiment: Any, *args: Any, **kwargs: Any) -> Around:
     yield None
+    if (storage := getattr(experiment, "storage", None)) is None:
+        return
     # Tune's folder goes by the sweep's name and the second in which it began.
-    if hasattr(experiment, "storage"):
-        experiment.storage._timestamp += f"{_MARK}{uuid.uuid4().hex[:8]}"
+    storage._timestamp += f"{_MARK}{uuid.uuid4().hex[:8]}"
+    # So does its snapshot, and readers need an earlier run's to tell that run's trials apart.
+    snapshot = f"{storage.experiment_fs_path}/experiment_state-{date_str()}.json"
+    if storage.storage_filesystem.get_file_info(snapshot).is_file:
+        time.sleep(1 - time.time() % 1)
 
 
 @workaround("ray.train._internal.storage", "_upload_to_fs_path", applies=_is_our_upload)
