@@ -433,7 +433,16 @@ import pytest, sys, ray.tune.result, ray.train._internal.session, tune_sgd
 from tests.sweeps.test_sweep import quick
 
 tune_sgd.init(num_cpus=1)
-del ray.train._internal.session._TrainingResult, ray.tune.result.DEFAULT_METRIC
+del ray.tune.result.DEFAULT_METRIC
+moved = vars(ray.train._internal.session).pop("_TrainingResult")
+
+def only_for_ray(name):
+    # Ray's own code and pickles would know the new place.
+    if name != "_TrainingResult" or sys._getframe(1).f_globals["__name__"].startswith("tune_sgd"):
+        raise AttributeError(name)
+    return moved
+
+ray.train._internal.session.__getattr__ = only_for_ray
 call = {"space": {"lr": 1}, "path": sys.argv[1], "metric": "val_loss"}
 with pytest.warns(UserWarning, match="differs from what tune_sgd expects.*sweep_metrics"):
     assert len(tune_sgd.sweep(quick(), max_iterations=2, **call).history) == 2
