@@ -15,8 +15,9 @@ import pytest
 import ray
 import threadpoolctl
 import torch
-from ray._private import node, ray_constants, services
+from ray._private import node, ray_constants, services, worker
 from ray._private.accelerators import tpu
+from ray._private.runtime_env import uv_runtime_env_hook
 
 import tune_sgd
 from tests import toys
@@ -49,6 +50,24 @@ def test_the_recorders_catch_a_bare_ray(no_ray):
         ray.init(num_cpus=0, include_dashboard=False)
     ray.shutdown()
     assert set(recorded) == {"cloud metadata", "TPU metadata", "open"}
+
+
+def test_a_dashboard_that_is_asked_for_is_started(no_ray):
+    def names():
+        return {process.name() for process in psutil.Process().children(recursive=True)}
+
+    with as_by_default() as recorded, tune_sgd.init(include_dashboard=True):
+        assert wait_until(lambda: any(name.startswith("ray::Dashboard") for name in names()))
+    assert recorded == ["cloud metadata"]
+
+
+def test_under_uv_run_nothing_is_copied_or_installed(monkeypatch):
+    monkeypatch.setattr(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", True)
+    monkeypatch.setattr(uv_runtime_env_hook, "_get_uv_run_cmdline", lambda: ["uv", "run"])
+    monkeypatch.setattr(uv_runtime_env_hook, "hook", lambda _: {"py_executable": "uv run"})
+    assert worker._maybe_modify_runtime_env({}, True) == {"py_executable": "uv run"}
+    with starting_locally({}):
+        assert worker._maybe_modify_runtime_env({}, True) == {}
 
 
 @pytest.mark.parametrize("front", ["sweep", "trainer"])
@@ -166,8 +185,8 @@ class TestOnOneCore:
         assert ray.cluster_resources()["CPU"] == 1
 
     def test_every_process_listens_on_loopback(self):
-        worker = ray.remote(Probe).remote()
-        assert ray.get(worker.run.remote(lambda: os.environ["NCCL_SOCKET_IFNAME"])) == "lo"
+        actor = ray.remote(Probe).remote()
+        assert ray.get(actor.run.remote(lambda: os.environ["NCCL_SOCKET_IFNAME"])) == "lo"
         addresses = [
             connection.laddr.ip.removeprefix("::ffff:")
             for process in [psutil.Process(), *psutil.Process().children(recursive=True)]
