@@ -83,6 +83,7 @@ def serve(listener_fd: int, driver: int) -> None:
         signal.signal(number, signal.SIG_DFL)
     with connection:
         _become_worker(connection, environment)
+    sys.unraisablehook = _unless_exiting
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
@@ -161,6 +162,12 @@ def _become_worker(connection: socket.socket, before_imports: Mapping[str, str])
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
     connection.sendall(b"\n")
+
+
+def _unless_exiting(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Ray's SIGTERM may reach an ending worker inside a finalizer, which is not worth printing."""
+    if unraisable.exc_type is not SystemExit:
+        sys.__unraisablehook__(unraisable)
 
 
 def _end_with_workers(*_: Any) -> None:
