@@ -62,8 +62,7 @@ class Call:
         """Returns the driver's exit status."""
         while self.wait_for_save():
             pass
-        # After a kill of the driver, Ray's agents try for a minute to reach it.
-        check_all_end([each for each in descendants() if not title(each).endswith("Agent")], 30)
+        check_all_end(descendants(), 30)
         return self.driver.returncode
 
 
@@ -193,7 +192,7 @@ def main():
         else:
             shutil.rmtree(folder)
             print(f"{name}: {time.monotonic() - start:.0f} s. So far {dict(counts)}", flush=True)
-    check_all_end(descendants(), 180)
+    check_all_end(descendants(), 30)
     common.target("cases that failed", failed, most=0)
     left = set(os.listdir("/dev/shm")) - segments
     print(f"Left in /dev/shm: {sorted(left)}")

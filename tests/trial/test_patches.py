@@ -28,7 +28,7 @@ from tests.trial import sweeps
 from tune_sgd import PopulationBasedTraining
 from tune_sgd.analysis.folder import Folder
 from tune_sgd.trial import patches
-from tune_sgd.trial.patches import base
+from tune_sgd.trial.patches import base, one_save
 from tune_sgd.trial.patches.storage import storage_of
 
 
@@ -210,6 +210,60 @@ def test_a_policy_names_the_iteration_that_was_cloned(small_ray, tmp_path, train
     sweeps.run(Late, tmp_path, 3, config=config, scheduler=pbt(synch=True))
     policy = json.loads((tmp_path / "sweep" / "pbt_global.txt").read_text())
     assert policy[3] == (2 if fixed else 1)
+
+
+@BOTH
+def test_a_donor_that_is_saving_is_not_saved_again(small_ray, tmp_path, trainable, fixed):
+    class Heard(tune.schedulers.PopulationBasedTraining):
+        def on_trial_result(self, controller, trial, result):
+            if (trial.config["lr"], result["training_iteration"]) == (0, 2):
+                (tmp_path / "heard").touch()
+            return super().on_trial_result(controller, trial, result)
+
+    class Counting(trainable):
+        """The worse trial reaches the barrier while the better one saves there."""
+
+        steps = 0
+
+        def step(self):
+            if (self.config["lr"], self.iteration) == (0, 1):
+                assert wait_until((tmp_path / "saves").exists)
+            self.steps += 1
+            return super().step() | {"steps": self.steps}
+
+        def save_checkpoint(self, checkpoint_dir):
+            if (self.config["lr"], self.iteration) == (1, 2):
+                with (tmp_path / "saves").open("a") as file:
+                    file.write("x")
+                assert wait_until((tmp_path / "heard").exists)
+            return {"steps": self.steps}
+
+        def load_checkpoint(self, checkpoint):
+            self.steps = checkpoint["steps"]
+
+    analysis = sweeps.run(
+        Counting,
+        tmp_path,
+        3,
+        config={"lr": tune.grid_search([1, 0])},
+        scheduler=pbt(Heard, synch=True),
+        checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
+    )
+    assert (tmp_path / "saves").read_text() == ("x" if fixed else "xx")
+    # Left to Tune, it depends on timing whether the clone gets the donor's later weights.
+    assert not fixed or [trial.last_result["steps"] for trial in analysis.trials] == [3, 3]
+
+
+def test_a_retry_does_not_number_a_checkpoint_as_one_that_was_cloned():
+    def trial(checkpoint, **storage):
+        made = types.SimpleNamespace(checkpoint=types.SimpleNamespace(path=checkpoint))
+        made.storage = types.SimpleNamespace(**storage)
+        return made
+
+    donor = trial("a/checkpoint_000002", trial_fs_path="a", current_checkpoint_index=2)
+    trials = [donor, trial("a/checkpoint_000003"), trial("c/checkpoint_000009")]
+    next(one_save.skip_cloned_numbers(types.SimpleNamespace(get_trials=lambda: trials), donor))
+    assert donor.storage.current_checkpoint_index == 3
 
 
 @BOTH

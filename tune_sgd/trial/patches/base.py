@@ -17,9 +17,14 @@ from ray.tune.experiment import Trial
 
 from tune_sgd.errors import RAY_CHANGED, warn_changed
 
+
+class Returning(NamedTuple):
+    value: Any
+
+
 #: A generator that runs up to its `yield` before Tune's method, and the rest after it. It
-#: yields True to skip the method.
-Around = Iterator[bool | None]
+#: yields True to skip the method, or a `Returning` to answer in its place.
+Around = Iterator[bool | Returning | None]
 _Around = Callable[..., Around]
 CONTROLLER = "ray.tune.execution.tune_controller.TuneController"
 PBT = "ray.tune.schedulers.PopulationBasedTraining"
@@ -81,7 +86,7 @@ def _wrap(name: str, workaround: Workaround) -> None:
     owner = pkgutil.resolve_name(workaround.owner)
     original = getattr(owner, workaround.method)
 
-    def guarded(action: Callable[[], bool | None]) -> bool | None:
+    def guarded(action: Callable[[], Any]) -> Any:
         if name not in ENABLED:
             return None
         try:
@@ -96,8 +101,8 @@ def _wrap(name: str, workaround: Workaround) -> None:
         if not guarded(lambda: workaround.applies(*args, **kwargs)):
             return original(*args, **kwargs)
         steps = functools.cache(lambda: workaround.around(*args, **kwargs))
-        if guarded(lambda: next(steps(), None)):
-            return None
+        if answer := guarded(lambda: next(steps(), None)):
+            return answer.value if isinstance(answer, Returning) else None
         try:
             return original(*args, **kwargs)
         finally:
