@@ -130,6 +130,22 @@ def wait_until(condition, limit_s=30):
     return met
 
 
+def has_all_cpus():
+    import ray
+
+    total = ray.cluster_resources()["CPU"]
+    return wait_until(lambda: ray.available_resources().get("CPU") == total, limit_s=3)
+
+
+@pytest.fixture
+def bare_tune(request):
+    """For runs without our workarounds, in which Ray can lose CPUs that the next test needs."""
+    yield
+    ray = sys.modules["ray"]
+    if "small_ray" in request.fixturenames and ray.is_initialized() and not has_all_cpus():
+        ray.shutdown()
+
+
 @pytest.fixture
 def no_actors(monkeypatch):
     """Puts every trainer's replicas in plain processes, for code that names the public class."""

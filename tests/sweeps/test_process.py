@@ -68,7 +68,7 @@ def test_a_second_ctrl_c_leaves_no_worker(small_ray, tmp_path, handlers, during)
     assert sweep(trainable, **call).history["training_iteration"].tolist() == [1, 2]
 
 
-def test_no_workaround_starts_in_another_tune_run(small_ray, tmp_path):
+def test_no_workaround_starts_in_another_tune_run(small_ray, bare_tune, tmp_path):
     patches.install()
     # A workaround is a generator function, so this sees one start, whatever it would then do.
     codes = {each.around.__code__ for each in base.WORKAROUNDS.values()}
@@ -89,7 +89,7 @@ def test_no_workaround_starts_in_another_tune_run(small_ray, tmp_path):
     assert started_by(quick(), config={"lr": 1})
 
 
-def test_a_stopper_is_asked_once_in_each_of_tunes_passes(small_ray, tmp_path):
+def test_a_stopper_is_asked_once_in_each_of_tunes_passes(small_ray, bare_tune, tmp_path):
     class Counting(tune.Stopper, tune.Callback):
         asked = passes = results = 0
 

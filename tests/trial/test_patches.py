@@ -23,7 +23,7 @@ from tensorboard.context import RequestContext
 from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.hparams.backend_context import Context
 
-from tests.conftest import ROOT, wait_until
+from tests.conftest import ROOT, has_all_cpus, wait_until
 from tests.trial import sweeps
 from tune_sgd import PopulationBasedTraining
 from tune_sgd.analysis.folder import Folder
@@ -63,7 +63,7 @@ BOTH = pytest.mark.parametrize(("trainable", "fixed"), [(Counter, False), (Ours,
 
 
 @pytest.fixture(autouse=True)
-def _installed():
+def _installed(bare_tune):
     patches.install()
 
 
@@ -460,6 +460,27 @@ def test_new_and_reused_actors_learn_metrics_and_limit(small_ray, tmp_path, trai
     assert [each.last_result["told"] for each in analysis.trials] == [told] * 2
 
 
+@BOTH
+def test_a_cancelled_request_loses_no_cpu(small_ray, tmp_path, trainable, fixed):
+    request = tune.PlacementGroupFactory([{"CPU": 0.001}])
+
+    class Cancelling(tune.schedulers.FIFOScheduler):
+        def on_trial_result(self, controller, trial, result):
+            manager = controller._actor_manager._resource_manager
+            # Without the workaround, about one turn in ten loses its share of a CPU.
+            for turn in range(200):
+                manager.request_resources(request)
+                time.sleep(turn % 4 * 1e-4)
+                manager.cancel_resource_request(request)
+                other = type(manager)()
+                other.request_resources(request)
+                other.clear()
+            return super().on_trial_result(controller, trial, result)
+
+    sweeps.run(trainable, tmp_path, 2, scheduler=Cancelling())
+    assert has_all_cpus() == fixed
+
+
 class Changed:
     def method(self):
         return "Tune's own result"
@@ -529,4 +550,5 @@ def test_private_names_of_rays_are_in_one_folder():
         if any(name in file.read_text() for name in names)
     }
     # The others are needed where Tune is not imported: for Ray Data in replicas, and to start Ray.
-    assert users == {"patches", "data_tasks.py", "ray_rows.py", "node.py", "fork_server.py"}
+    others = {"data_tasks.py", "ray_rows.py", "node.py", "fork_server.py", "group_removal.py"}
+    assert users == {"patches", *others}

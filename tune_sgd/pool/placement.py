@@ -10,6 +10,7 @@ from ray.util.placement_group import PlacementGroup
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.pool import capacity
+from tune_sgd.pool.group_removal import remove_group
 from tune_sgd.pool.local_ray.start import init
 from tune_sgd.settings.groups import PoolSettings
 
@@ -78,4 +79,4 @@ def _remove(groups: list[PlacementGroup]) -> None:
     while groups:
         group = groups.pop()
         if ray.is_initialized():
-            ray.util.remove_placement_group(group)
+            remove_group(group)
