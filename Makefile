@@ -10,8 +10,8 @@ PYTEST := -m pytest -n 2 --dist worksteal
 MOSAIC_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tune_sgd/venv-mosaic
 MOSAIC_STAMP := $(MOSAIC_VENV)/.installed-$(firstword $(shell cat setup.py constraints-mosaic.txt | cksum))
 
-TORCH_TESTS := $(addprefix tests/,checkpoint contract data distributed function runners settings \
-	strategies training gpu)
+TORCH_TESTS := $(addprefix tests/,checkpoint contract distributed function loading operator runners \
+	settings strategies gpu)
 
 .PHONY: demo test test-slow test-frameworks test-mosaic bench release soak lint docs clean
 

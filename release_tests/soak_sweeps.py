@@ -22,7 +22,7 @@ import common
 import psutil
 from soak.cases import CASES
 
-from tune_sgd import ledger
+from tune_sgd.storage import ledger
 
 #: A sweep that saves nothing for so long, with no new fault, counts as hung.
 PATIENCE_S = 120

@@ -150,7 +150,7 @@ def bare_tune(request):
 def no_actors(monkeypatch):
     """Puts every trainer's replicas in plain processes, for code that names the public class."""
     from tests.quick_trainer import OnProcesses
-    from tune_sgd.base_trainer import BaseTrainer
+    from tune_sgd.pool.base_trainer import BaseTrainer
 
     monkeypatch.setattr(BaseTrainer, "_launcher_class", vars(OnProcesses)["_launcher_class"])
 

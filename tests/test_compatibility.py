@@ -1,7 +1,13 @@
-"""What the first release documented or wrote still works."""
+"""What a release documented or wrote still works."""
 
+import base64
+import pickle
 import pkgutil
+import re
+import subprocess
+import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +18,7 @@ from tests import toys
 from tests.conftest import ROOT
 from tests.function import scripts
 from tests.sweeps import killed
-from tests.trial import released_sweep
+from tests.trial import released_function, released_sweep
 from tune_sgd import load_experiment, load_model
 
 DOCUMENTED = """
@@ -20,21 +26,62 @@ DOCUMENTED = """
     ReplicaError SettingsError TrainingOperator TuneSGDError load_experiment load_model loggers
     analysis.experiment.Experiment TrialContext as_trainable Experiment sweep init
 """
-#: Tune's files name these by the modules that they were defined in.
-PICKLED = """
-    replica.operator.TrainingOperator trial.pbt.PopulationBasedTraining trial.pbt._explore
-    trial.loggers.JsonLogger trial.loggers.CsvLogger trial.loggers.TensorBoardLogger
-    trial.pytorch.PyTorchTrainable trainer.PyTorchTrainer checkpoint.load_model
-    errors.ReplicaSettingsError errors.ReplicaLostError errors.ReplicaStuckError
-    trial.function.LoopTrainable runners.function.settings.FunctionSettings
-    lightning.trainable.LightningTrainable lightning.settings.LightningSettings
-    huggingface.trainable.TransformersTrainable huggingface.settings.TransformersSettings
-"""
+SAMPLES = ROOT / "tests" / "data"
 
 
-@pytest.mark.parametrize("path", (DOCUMENTED + PICKLED).split())
+def unpacked(sample, folder):
+    with tarfile.open(SAMPLES / sample) as archive:
+        archive.extractall(folder, filter="data")
+
+
+def pickled_names(content):
+    """Our classes in a file's pickles, which Tune stores as hex and the ledger as base64."""
+    for module, name in re.findall(rb"(tune_sgd\.[\w.]+)\x94\x8c.(\w+)", content, re.DOTALL):
+        yield module.decode(), name.decode()
+    for text in re.findall(rb"800[45]95(?:[0-9a-f]{2})+", content):
+        yield from pickled_names(bytes.fromhex(text.decode()))
+    for text in re.findall(rb"gA[QU][VW][\w+/=]+", content):
+        yield from pickled_names(base64.b64decode(text))
+
+
+@pytest.mark.parametrize("path", DOCUMENTED.split())
 def test_a_released_name_still_imports(path):
     assert pkgutil.resolve_name(f"tune_sgd.{path}").__name__ == path.rpartition(".")[2]
+
+
+def test_a_config_that_held_any_public_name_still_unpickles():
+    """In a new process, where the pickle itself causes the first import."""
+    code = "import pickle, sys; print(len(pickle.load(sys.stdin.buffer)))"
+    with (SAMPLES / "public_names.pkl").open("rb") as file:
+        assert int(subprocess.check_output([sys.executable, "-c", code], stdin=file)) == 25
+
+
+@pytest.mark.parametrize("sample", [path.name for path in sorted(SAMPLES.glob("*.tar.gz"))])
+def test_every_class_that_a_stored_experiment_names_is_found(sample, tmp_path):
+    unpacked(sample, tmp_path)
+    files = filter(Path.is_file, tmp_path.rglob("*"))
+    names = {name for file in files for name in pickled_names(file.read_bytes())}
+    assert names
+    for module, name in names:
+        assert isinstance(pickle.loads(f"c{module}\n{name}\n.".encode()), type)
+
+
+@pytest.mark.parametrize("front", ["sweep", "tune"])
+def test_a_functions_interrupted_sweep_is_finished(small_ray, tmp_path, front):
+    unpacked("function_sweeps_history_2.tar.gz", tmp_path)
+    if front == "sweep":
+        released_function.by_sweep(tmp_path, force_resume=True, keep=None)
+    else:
+        released_function.by_tune(tmp_path, resume="AUTO")
+    # Under plain Tune, the history also keeps the row that the kill left without a checkpoint.
+    rows = load_experiment(tmp_path / front).history
+    history = rows if front == "sweep" else rows.drop_duplicates(["trial_id", "epoch", "loss"])
+    assert history["training_iteration"].tolist() == [1, 2, 3] * (3 if front == "sweep" else 2)
+    for trial_id, rows in history.groupby("trial_id"):
+        config = {"lr": rows["config/lr"].iloc[0]}
+        expected = toys.plain_training(DataLoader(toys.points(24), 6), 3, config=config)
+        last = max((tmp_path / front).glob(f"*{trial_id}*/checkpoint_*"))
+        toys.assert_close(toys.flat(load_model(last, toys.mlp)), expected)
 
 
 def test_a_bound_trainable_keeps_the_name_that_a_restore_asks_for():
@@ -43,14 +90,13 @@ def test_a_bound_trainable_keeps_the_name_that_a_restore_asks_for():
 
 def test_a_functions_stored_checkpoint_resumes_inside_its_epoch(trials):
     train = scripts.reporting_inside_epochs
-    rows = trials.of(train, saved=ROOT / "tests" / "data" / "function_format_1.pt").rows()
+    rows = trials.of(train, saved=SAMPLES / "function_format_1.pt").rows()
     assert [row["global_step"] for row in rows] == [10, 12, 14, 16, 18]
     toys.assert_close(trials.weights(), scripts.untouched(train).modules[0])
 
 
 def test_a_stored_killed_sweep_is_finished(small_ray, tmp_path):
-    with tarfile.open(ROOT / "tests" / "data" / "killed_sweep_ledger_1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpacked("killed_sweep_ledger_1.tar.gz", tmp_path)
     assert len(load_experiment(tmp_path / "sweep").history) == 4
     # The trainable's checksum is of bytecode, which another Python compiles differently.
     options = {"num_samples": 1, "max_iterations": 4, "force_resume": True}
@@ -64,8 +110,7 @@ def test_a_stored_killed_sweep_is_finished(small_ray, tmp_path):
 
 
 def test_an_interrupted_pbt_sweep_of_the_first_release_is_finished(small_ray, tmp_path):
-    with tarfile.open(ROOT / "tests" / "data" / "interrupted_pbt_format_1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpacked("interrupted_pbt_format_1.tar.gz", tmp_path)
     assert len(load_experiment(tmp_path / "sweep").history) == 10
 
     results = tune.Tuner.restore(

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tune_sgd.metrics import Total, merge_loop_results, merge_totals, sentinel_values
+from tune_sgd.utils.metrics import Total, merge_loop_results, merge_totals, sentinel_values
 
 REPORTS = st.lists(
     st.tuples(st.floats(-100, 100), st.integers(1, 9), st.integers(0, 3)), min_size=1, max_size=20

@@ -10,9 +10,9 @@ from tune_sgd.checkpoint import file as checkpoint
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.session import Session
 from tune_sgd.runners.function.settings import FunctionSettings
-from tune_sgd.serialization import Serialized
 from tune_sgd.settings.sources import SettingsSource, resolve
 from tune_sgd.settings.spec import TrialInfo
+from tune_sgd.utils.serialization import Serialized
 
 
 def spec_of(group, trial=None, **settings):

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tune_sgd.errors import CheckpointError, ReplicaError, SettingsError, TuneSGDError
+from tune_sgd.utils.moved_names import register_former_modules
 
 if TYPE_CHECKING:
     from tune_sgd.analysis.experiment import Experiment, load_experiment
@@ -11,9 +12,9 @@ if TYPE_CHECKING:
     from tune_sgd.distributed_sgd import DistributedSGD
     from tune_sgd.pool.local_ray.start import init
     from tune_sgd.runners.function.context import TrialContext
+    from tune_sgd.runners.operator.operator import TrainingOperator
     from tune_sgd.sweeps.front import sweep
     from tune_sgd.trainer import PyTorchTrainer
-    from tune_sgd.training.operator import TrainingOperator
     from tune_sgd.trial.function import as_trainable
     from tune_sgd.trial.loggers import loggers
     from tune_sgd.trial.pbt import PopulationBasedTraining
@@ -33,7 +34,7 @@ _HOMES = {
     "PopulationBasedTraining": "trial.pbt",
     "PyTorchTrainable": "trial.pytorch",
     "PyTorchTrainer": "trainer",
-    "TrainingOperator": "training.operator",
+    "TrainingOperator": "runners.operator.operator",
     "TrialContext": "runners.function.context",
     "as_trainable": "trial.function",
     "init": "pool.local_ray.start",
@@ -42,6 +43,8 @@ _HOMES = {
     "loggers": "trial.loggers",
     "sweep": "sweeps.front",
 }
+
+register_former_modules()
 
 
 def __getattr__(name: str) -> Any:

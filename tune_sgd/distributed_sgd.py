@@ -5,9 +5,9 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tune_sgd.base_trainer import BaseTrainer
 from tune_sgd.data.batches import compacted, count_samples, slice_batch
 from tune_sgd.errors import SettingsError
+from tune_sgd.pool.base_trainer import BaseTrainer
 from tune_sgd.runners.stepwise.settings import StepwiseSettings
 from tune_sgd.settings.checks import accepts, check_count, check_flag
 from tune_sgd.settings.declaration import declarations

@@ -10,15 +10,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from tune_sgd.base_trainer import BaseTrainer
 from tune_sgd.errors import SettingsError, warn
+from tune_sgd.pool.base_trainer import BaseTrainer
 from tune_sgd.pool.launchers.base import Launcher
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.progress import progress_bar
 from tune_sgd.runners.operator.settings import Creator, OperatorSettings, TrainerSettings
 from tune_sgd.settings.checks import check_count, check_virtual_workers
 from tune_sgd.settings.declaration import declarations, function_taking, method_taking
-from tune_sgd.settings.groups import LoopSettings
+from tune_sgd.settings.groups import TrainingSettings
 from tune_sgd.settings.sources import NAMESPACE, SettingsSource
 
 if TYPE_CHECKING:
@@ -158,7 +158,7 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
                 loader's `shuffle` and `drop_last` are ignored.
         """
         from tune_sgd.data.splitting import Cursor
-        from tune_sgd.training import prediction
+        from tune_sgd.runners.operator import prediction
 
         sent = self._launcher_class().serialized.of(data, "data")
         outputs: list[Any] = []
@@ -262,7 +262,7 @@ def _refuse_trial_settings(settings: Mapping[str, Any]) -> None:
 def _warn_of_settings_in_config(source: SettingsSource) -> None:
     """A trial's config, such as `best_config()`, holds settings beside its hyperparameters."""
     config = source.values.get("config") or {}
-    names = [*declarations(LoopSettings), NAMESPACE, "config"]
+    names = [*declarations(TrainingSettings), NAMESPACE, "config"]
     if ignored := [n for n in names if config.get(n) is not None and n not in source.values]:
         warn(
             f"{ignored} in config reach only your own code here, though a trial takes them as "

@@ -6,7 +6,7 @@ import math
 import pyarrow.fs
 import torch
 
-from tune_sgd.trial.history_writer import HistoryWriter
+from tune_sgd.storage.history_writer import HistoryWriter
 
 
 class Sweep:

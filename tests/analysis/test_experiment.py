@@ -27,7 +27,7 @@ from tune_sgd import (
     load_experiment,
     loggers,
 )
-from tune_sgd.trial.history_writer import HistoryWriter
+from tune_sgd.storage.history_writer import HistoryWriter
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from torch.utils.data import TensorDataset
 from tests import toys
 from tests.quick_trainer import QuickSGD, begin
 from tune_sgd.pool.replica import Replica
-from tune_sgd.seeding import isolated_rng
-from tune_sgd.serialization import Serialized
+from tune_sgd.utils.seeding import isolated_rng
+from tune_sgd.utils.serialization import Serialized
 
 
 def pretend_cuda(put=setattr):

@@ -12,6 +12,7 @@ composer = pytest.importorskip("composer")
 import torch  # noqa: E402
 
 from tests import toys  # noqa: E402
+from tests.conftest import ROOT  # noqa: E402
 from tests.mosaic.recipes import make_trainer, unbroken  # noqa: E402
 from tests.quick_trainer import processes  # noqa: E402
 from tune_sgd import CheckpointError, SettingsError  # noqa: E402
@@ -20,8 +21,8 @@ from tune_sgd.mosaic import MosaicTrainer  # noqa: E402
 from tune_sgd.mosaic.settings import ComposerSettings  # noqa: E402
 from tune_sgd.pool.pool import Pool  # noqa: E402
 from tune_sgd.pool.session import Session  # noqa: E402
-from tune_sgd.serialization import Serialized  # noqa: E402
 from tune_sgd.settings.sources import resolve  # noqa: E402
+from tune_sgd.utils.serialization import Serialized  # noqa: E402
 
 ACCURACY = "metrics/eval/MulticlassAccuracy"
 
@@ -91,6 +92,13 @@ def test_one_row_for_each_interval_with_its_own_evaluation(trials, duration, int
     assert [row["global_step"] for row in rows] == steps
     scores = [row[ACCURACY] for row in rows if not math.isnan(row.get(ACCURACY, math.nan))]
     assert scores == pytest.approx(expected[1:] if interval == "2ep" else expected)
+
+
+def test_a_stored_checkpoint_goes_on_as_the_unbroken_run(trials):
+    expected, _ = trials.call(lambda: unbroken({}))
+    rows = trials.begin(saved=ROOT / "tests" / "data" / "composer_format_1.pt").rows()
+    assert [row["epoch"] for row in rows] == [3, 4]
+    toys.assert_close(trials.weights(), expected)
 
 
 def test_everything_logged_arrives_once_as_plain_python(trials):

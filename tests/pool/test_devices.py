@@ -12,8 +12,8 @@ from ray import tune
 from tests.trial import sweeps
 from tune_sgd import SettingsError
 from tune_sgd.pool.ranks import ReplicaLocation, assign_ranks, choose_backend, visible_gpus
-from tune_sgd.serialization import Serialized
 from tune_sgd.settings.groups import PoolSettings
+from tune_sgd.utils.serialization import Serialized
 
 GPUS = PoolSettings(use_gpu=True)
 

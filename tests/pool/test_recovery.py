@@ -17,7 +17,7 @@ from tests.quick_trainer import QuickTrainer
 from tests.toys import BUCKETS, PLAIN, REGRESSION, assert_close, plain_training, weights
 from tests.trial import sweeps
 from tune_sgd import PyTorchTrainer, ReplicaError, TuneSGDError, load_model
-from tune_sgd.serialization import Serialized
+from tune_sgd.utils.serialization import Serialized
 
 STUCK = r"(?s)Rank 1 on .* is stuck.*timeout_s=3.*in stuck_in_here"
 

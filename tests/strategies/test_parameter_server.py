@@ -6,9 +6,9 @@ from torch import nn, optim
 from torch.utils.data import DataLoader
 
 from tests import toys
+from tests.operator.test_exactness import OwnStep
 from tests.strategies.test_steps import Routed, frozen_start
 from tests.toys import PLAIN, assert_close, plain_training, weights
-from tests.training.test_exactness import OwnStep
 from tune_sgd import SettingsError
 from tune_sgd.strategies.shards import split_into_rounds
 

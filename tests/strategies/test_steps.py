@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests import toys
+from tests.operator.test_exactness import OwnStep
 from tests.toys import BUCKETS, PLAIN, assert_close, plain_training, points, weights
-from tests.training.test_exactness import OwnStep
 from tune_sgd import SettingsError, TrainingOperator, load_model
 from tune_sgd.distributed.shm import communicator as shm
 

@@ -8,7 +8,8 @@ import types
 import pytest
 from omegaconf import OmegaConf
 
-from tune_sgd import TuneSGDError, ledger
+from tune_sgd import TuneSGDError
+from tune_sgd.storage import ledger
 from tune_sgd.sweeps.progress import Progress
 from tune_sgd.sweeps.store import Store
 from tune_sgd.trial.checksums import checksum

@@ -19,9 +19,9 @@ from tests.sweeps.test_sweep import counting, quick
 from tests.trial import sweeps
 from tests.trial.test_patches import Counter
 from tune_sgd import SettingsError, sweep
+from tune_sgd.patches import tune as patches
+from tune_sgd.patches.tune import base
 from tune_sgd.sweeps.store import opened
-from tune_sgd.trial import patches
-from tune_sgd.trial.patches import base
 
 ONE = {"space": {"lr": 0.1}, "metric": "val_loss", "max_iterations": 1}
 

@@ -11,8 +11,9 @@ from ray import tune
 import tune_sgd
 from tests.sweeps.test_sweep import counting, files, quick
 from tests.trial import sweeps
-from tune_sgd import ReplicaError, SettingsError, ledger, own_files
+from tune_sgd import ReplicaError, SettingsError
 from tune_sgd.__main__ import main
+from tune_sgd.storage import ledger, own_files
 
 GRID = {"lr": tune.grid_search([0.1, 0.2, 0.3]), "epochs": 3}
 #: What a training function might call its own files.

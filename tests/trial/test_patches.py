@@ -27,9 +27,9 @@ from tests.conftest import ROOT, has_all_cpus, wait_until
 from tests.trial import sweeps
 from tune_sgd import PopulationBasedTraining
 from tune_sgd.analysis.folder import Folder
-from tune_sgd.trial import patches
-from tune_sgd.trial.patches import base, one_save
-from tune_sgd.trial.patches.storage import storage_of
+from tune_sgd.patches import tune as patches
+from tune_sgd.patches.tune import base, one_save
+from tune_sgd.patches.tune.storage import storage_of
 
 
 class Counter(tune.Trainable):
@@ -535,7 +535,7 @@ def test_names_that_ray_has_moved_break_no_trial(tmp_path):
 def test_importing_patches_nothing_and_binding_only_what_tune_needs_first():
     check = (
         "from tests.trial import sweeps; from tune_sgd import PopulationBasedTraining\n"
-        "from tune_sgd.trial.patches import base; assert not base._installed\n"
+        "from tune_sgd.patches.tune import base; assert not base._installed\n"
         "sweeps.trainable()\n"
         "assert base._installed == {'take_old_name', 'stage_apart', 'spare_users_files'}"
     )
@@ -545,7 +545,7 @@ def test_importing_patches_nothing_and_binding_only_what_tune_needs_first():
 def test_private_names_of_rays_are_in_one_folder():
     names = ("._storage", "._internal", "ray._", "controller._", "trial._", "._logical")
     users = {
-        "patches" if file.parent.name == "patches" else file.name
+        "patches" if "patches" in file.parts else file.name
         for file in Path(ROOT, "tune_sgd").rglob("*.py")
         if any(name in file.read_text() for name in names)
     }

@@ -17,9 +17,11 @@ from ray import tune
 from tests import toys
 from tests.analysis.folders import Sweep
 from tests.trial import sweeps
-from tune_sgd import files, ledger, load_experiment
+from tune_sgd import load_experiment
+from tune_sgd.storage import ledger
+from tune_sgd.storage.history_writer import HistoryWriter
 from tune_sgd.sweeps.store import Store
-from tune_sgd.trial.history_writer import HistoryWriter
+from tune_sgd.utils import files
 
 
 class Unsteady:

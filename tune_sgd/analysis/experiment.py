@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from tune_sgd import history
 from tune_sgd.analysis import comparing
 from tune_sgd.analysis.folder import Folder
 from tune_sgd.analysis.records import Checkpoint
 from tune_sgd.analysis.sweep import Goal, Sweep, listed
 from tune_sgd.errors import CheckpointError, SettingsError, TuneSGDError
-from tune_sgd.files import CHECKPOINT_FILE
 from tune_sgd.settings.checks import check_count
+from tune_sgd.storage import history
+from tune_sgd.utils.files import CHECKPOINT_FILE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

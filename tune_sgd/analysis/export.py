@@ -6,8 +6,8 @@ import pandas as pd
 import pyarrow
 
 from tune_sgd.errors import SettingsError
-from tune_sgd.files import replacing
-from tune_sgd.spreadsheets import inert
+from tune_sgd.utils.files import replacing
+from tune_sgd.utils.spreadsheets import inert
 
 
 def export(history: pd.DataFrame, path: Path) -> None:

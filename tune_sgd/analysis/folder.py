@@ -13,8 +13,8 @@ from urllib.parse import unquote
 import pyarrow
 import pyarrow.fs
 
-from tune_sgd import history, ledger
 from tune_sgd.errors import TuneSGDError, warn
+from tune_sgd.storage import history, ledger
 
 #: Begins the name of each of Tune's snapshots.
 SNAPSHOT_PREFIX = "experiment_state-"
@@ -46,7 +46,7 @@ class Folder:
             }
             if hasattr(source, "get_best_result"):
                 # Only now, since it imports Ray.
-                from tune_sgd.trial.patches.storage import mode_of
+                from tune_sgd.patches.tune.storage import mode_of
 
                 self.mode = mode_of(source)
             filesystem = filesystem or _filesystem_of(source)

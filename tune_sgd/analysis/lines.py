@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from tune_sgd import history
 from tune_sgd.analysis.folder import Folder, TrialFolder
 from tune_sgd.errors import TuneSGDError, warn
+from tune_sgd.storage import history
 
 Line = dict[str, Any]
 _RESULT = {"trial_id": str, "training_iteration": (int, float)}

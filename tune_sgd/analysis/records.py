@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tune_sgd import history
 from tune_sgd.analysis.folder import Folder, TrialFolder
 from tune_sgd.analysis.lines import lines_of
-from tune_sgd.metrics import is_score
+from tune_sgd.storage import history
+from tune_sgd.utils.metrics import is_score
 
 #: A dict takes many times the memory of a frame's row, so they are converted as they come.
 _ROWS_A_CHUNK = 20_000

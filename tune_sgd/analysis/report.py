@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import pandas as pd
 
-from tune_sgd import history
 from tune_sgd.analysis import comparing
 from tune_sgd.analysis.sweep import Goal, Sweep
 from tune_sgd.errors import SettingsError, TuneSGDError
-from tune_sgd.files import replacing
+from tune_sgd.storage import history
+from tune_sgd.utils.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tune_sgd import history
 from tune_sgd.analysis.folder import Folder
 from tune_sgd.analysis.records import Attempt, Checkpoint, config_frame, origin_of, read_records
 from tune_sgd.errors import SettingsError, TuneSGDError
-from tune_sgd.files import is_whole_checkpoint
-from tune_sgd.metrics import mode_by_name
+from tune_sgd.storage import history
+from tune_sgd.utils.files import is_whole_checkpoint
+from tune_sgd.utils.metrics import mode_by_name
 
 _BOOKKEEPING = ("pid", "timestamp", "iterations_since_restore", "time_since_restore", "seed")
 _MOST_BINS = 200

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from tune_sgd import dtensors
-from tune_sgd.configs import AttrDict, has_attribute_access, is_library_list
 from tune_sgd.errors import CheckpointError, warn
+from tune_sgd.utils import dtensors
+from tune_sgd.utils.configs import AttrDict, has_attribute_access, is_library_list
 
 TAG = "tune_sgd_type"
 _ARRAY_KEY = "tune_sgd_ndarray"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tune_sgd import dtensors
+from tune_sgd.utils import dtensors
 
 #: In a model's saved weights, the digest of each weight that was left out, by its name.
 KEY = "tune_sgd_frozen"

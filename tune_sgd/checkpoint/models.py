@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from tune_sgd import meta_init
 from tune_sgd.checkpoint.encoding import decode
 from tune_sgd.checkpoint.file import read
 from tune_sgd.checkpoint.weights import check_weights, load_weights
-from tune_sgd.configs import copy_groups
 from tune_sgd.errors import CheckpointError
-from tune_sgd.files import CHECKPOINT_FILE
-from tune_sgd.guarded_config import GuardedConfig
-from tune_sgd.seeding import isolated_rng
+from tune_sgd.utils import meta_init
+from tune_sgd.utils.configs import copy_groups
+from tune_sgd.utils.files import CHECKPOINT_FILE
+from tune_sgd.utils.guarded_config import GuardedConfig
+from tune_sgd.utils.seeding import isolated_rng
 
 Creator = Callable[[dict[str, Any]], Any]
 

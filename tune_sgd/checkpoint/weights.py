@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from tune_sgd import dtensors
 from tune_sgd.checkpoint import frozen
 from tune_sgd.checkpoint.encoding import decode, encode
 from tune_sgd.errors import CheckpointError
+from tune_sgd.utils import dtensors
 
 Weights = Sequence[Mapping[str, Any]]
 

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from tune_sgd import dtensors
-from tune_sgd.configs import Path, copy_groups, leaves
 from tune_sgd.data.ray_rows import is_ray_dataset
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
-from tune_sgd.guarded_config import GuardedConfig
-from tune_sgd.seeding import seed_all
 from tune_sgd.settings.groups import DataSettings
 from tune_sgd.settings.spec import RunSpec
+from tune_sgd.utils import dtensors
+from tune_sgd.utils.configs import Path, copy_groups, leaves
+from tune_sgd.utils.guarded_config import GuardedConfig
+from tune_sgd.utils.seeding import seed_all
 
 
 @dataclass(frozen=True)

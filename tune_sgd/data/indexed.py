@@ -14,7 +14,7 @@ from tune_sgd.data.order import epoch_order
 from tune_sgd.data.pickling import PicklesByValue
 from tune_sgd.data.source import Source
 from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch, together
-from tune_sgd.seeding import derive_seed, seed_all
+from tune_sgd.utils.seeding import derive_seed, seed_all
 
 
 class _Request(NamedTuple):

@@ -19,8 +19,8 @@ from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch, even_part
 from tune_sgd.data.stream import StreamReader
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
-from tune_sgd.seeding import isolated_rng
 from tune_sgd.settings.groups import DataSettings
+from tune_sgd.utils.seeding import isolated_rng
 
 
 class ShardedLoader:

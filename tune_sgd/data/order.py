@@ -11,7 +11,7 @@ from torch.utils.data import RandomSampler, SequentialSampler
 
 from tune_sgd.data.source import Source
 from tune_sgd.errors import SettingsError
-from tune_sgd.seeding import derive_seed, isolated_rng
+from tune_sgd.utils.seeding import derive_seed, isolated_rng
 
 
 def epoch_order(source: Source, seed: int, epoch: int) -> Sequence[Any]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from tune_sgd.serialization import ModulesByName
+from tune_sgd.utils.serialization import ModulesByName
 
 
 class _Pickler(ModulesByName, cloudpickle.Pickler):

@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from tune_sgd.errors import SettingsError
-from tune_sgd.seeding import derive_seed
+from tune_sgd.utils.seeding import derive_seed
 
 #: The rows of about so many bytes are shuffled together.
 WINDOW_BYTES = 128 << 20

@@ -9,7 +9,7 @@ from tune_sgd.data.ray_rows import RayRows
 from tune_sgd.data.source import Source
 from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch, together
 from tune_sgd.distributed.communicator import Communicator
-from tune_sgd.seeding import derive_seed, seed_all
+from tune_sgd.utils.seeding import derive_seed, seed_all
 
 #: A global batch's length, whether it ends the epoch, and some of its rows by their places.
 _Delivery = tuple[int, bool, dict[int, Any]]

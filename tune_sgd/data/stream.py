@@ -13,7 +13,7 @@ from tune_sgd.data.pickling import PicklesByValue
 from tune_sgd.data.source import Source
 from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch, together
 from tune_sgd.errors import warn
-from tune_sgd.seeding import derive_seed, get_rng_state, seed_all, set_rng_state
+from tune_sgd.utils.seeding import derive_seed, get_rng_state, seed_all, set_rng_state
 
 
 class _WorkerStream(PicklesByValue, IterableDataset[Any]):

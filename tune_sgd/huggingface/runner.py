@@ -16,13 +16,13 @@ from tune_sgd.huggingface.evaluation import Evaluation
 from tune_sgd.huggingface.loaders import Loaders
 from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.huggingface.training import Training
-from tune_sgd.metrics import plain
 from tune_sgd.runners.framework.attributes import by_class
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.framework.results import Moment
 from tune_sgd.runners.framework.runner import FrameworkRunner
 from tune_sgd.runners.framework.wrapping import before, wrap
-from tune_sgd.runners.loops import user_code
+from tune_sgd.training import user_code
+from tune_sgd.utils.metrics import plain
 
 user_code.LIBRARIES |= {"transformers", "accelerate", "peft"}
 #: The fields of `TrainerState` that training changes. The others follow the arguments.

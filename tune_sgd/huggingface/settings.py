@@ -7,7 +7,7 @@ from typing import Any
 from tune_sgd.runners.framework.settings import FrameworkSettings
 from tune_sgd.settings.checks import function_of
 from tune_sgd.settings.declaration import borrowed, setting
-from tune_sgd.settings.groups import LoopSettings
+from tune_sgd.settings.groups import TrainingSettings
 
 
 @dataclass(frozen=True)
@@ -20,4 +20,4 @@ class TransformersSettings(FrameworkSettings):
     )
     """``f(config)``: a ``transformers.Trainer``, or an instance of a subclass."""
     _: KW_ONLY
-    checkpoint_frozen: bool = borrowed(LoopSettings, "checkpoint_frozen")
+    checkpoint_frozen: bool = borrowed(TrainingSettings, "checkpoint_frozen")

@@ -17,7 +17,7 @@ from tune_sgd.huggingface import internals
 from tune_sgd.huggingface.loaders import Loaders
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.framework.wrapping import wrap
-from tune_sgd.runners.loops.gradients import Labels
+from tune_sgd.training.gradients import Labels
 
 
 class Training:

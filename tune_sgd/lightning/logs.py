@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tune_sgd.lightning import internals
-from tune_sgd.metrics import plain
-from tune_sgd.runners.loops.lockstep import Lockstep
+from tune_sgd.training.lockstep import Lockstep
+from tune_sgd.utils.metrics import plain
 
 #: Lightning's own method, to which `self.log` hands a call.
 Record = Callable[..., None]

@@ -10,7 +10,7 @@ from typing import Any
 from lightning_utilities.core import rank_zero
 
 from tune_sgd.errors import SettingsError
-from tune_sgd.runners.loops import user_code
+from tune_sgd.training import user_code
 
 NAMES = ("lightning.pytorch", "pytorch_lightning")
 user_code.LIBRARIES |= {"lightning", "lightning_fabric", "pytorch_lightning"}

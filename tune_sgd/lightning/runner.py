@@ -19,7 +19,6 @@ from tune_sgd.lightning.settings import LightningSettings
 from tune_sgd.lightning.strategy import IN_MEMORY, strategy_for
 from tune_sgd.lightning.training import Training
 from tune_sgd.lightning.validation import Validation, is_users, overrides
-from tune_sgd.metrics import plain
 from tune_sgd.runners.framework.attributes import by_class
 from tune_sgd.runners.framework.feeds import Feed
 from tune_sgd.runners.framework.fit import Fit
@@ -27,7 +26,8 @@ from tune_sgd.runners.framework.results import Moment
 from tune_sgd.runners.framework.runner import FrameworkRunner
 from tune_sgd.runners.framework.wrapping import before
 from tune_sgd.runners.paused_thread import Stop
-from tune_sgd.seeding import derive_seed, isolated_rng, seed_all
+from tune_sgd.utils.metrics import plain
+from tune_sgd.utils.seeding import derive_seed, isolated_rng, seed_all
 
 # Now, as the replica starts, so that garbage collections between trials pass over its objects.
 importlib.import_module(packages.NAMES[importlib.util.find_spec("lightning") is None])

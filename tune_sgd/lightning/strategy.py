@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import torch
 
 from tune_sgd.lightning.packages import subclass
-from tune_sgd.runners.loops.gradients import Gradients
-from tune_sgd.runners.loops.lockstep import Lockstep
-from tune_sgd.runners.loops.user_code import mistake
+from tune_sgd.training.gradients import Gradients
+from tune_sgd.training.lockstep import Lockstep
+from tune_sgd.training.user_code import mistake
 
 #: As a path, it stands for the trial's own checkpoint.
 IN_MEMORY = "the trial's checkpoint"

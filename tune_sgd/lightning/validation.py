@@ -18,8 +18,8 @@ from tune_sgd.lightning.logs import Logs, Part
 from tune_sgd.lightning.metric_objects import Overrides, metrics_in
 from tune_sgd.runners.framework.feeds import EvaluationFeed, source_of
 from tune_sgd.runners.framework.fit import Fit
-from tune_sgd.runners.loops.user_code import mistake
 from tune_sgd.training.health import weight_norms
+from tune_sgd.training.user_code import mistake
 
 #: A module or callback with one of these may work on outputs that it has collected.
 _MODULE_HOOKS = ("on_validation_epoch_end", "on_validation_end", "on_train_epoch_end")

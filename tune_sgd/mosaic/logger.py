@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tune_sgd.metrics import plain
 from tune_sgd.mosaic.quiet_import import composer
+from tune_sgd.utils.metrics import plain
 
 
 class RayLogger(composer.loggers.LoggerDestination):

@@ -11,7 +11,6 @@ from tune_sgd.checkpoint.file import common_fields
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.distributed.rank_info import RankInfo
 from tune_sgd.errors import SettingsError
-from tune_sgd.metrics import WORST_LOSS, is_score, loss_diverged
 from tune_sgd.mosaic.construction import construct
 from tune_sgd.mosaic.pause import PauseCallback
 from tune_sgd.mosaic.quiet_import import composer
@@ -19,11 +18,12 @@ from tune_sgd.mosaic.restore import RestoreCallback
 from tune_sgd.mosaic.settings import ComposerSettings
 from tune_sgd.runners.base import Runner
 from tune_sgd.runners.paused_thread import LoopThread, PausedThread
-from tune_sgd.seeding import seed_all
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.ddp import exchange_evenly
 from tune_sgd.training import health
 from tune_sgd.training.schedule import reported_options
+from tune_sgd.utils.metrics import WORST_LOSS, is_score, loss_diverged
+from tune_sgd.utils.seeding import seed_all
 
 
 class _Fit:

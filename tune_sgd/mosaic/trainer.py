@@ -9,6 +9,7 @@ from ray import tune
 
 from tune_sgd.errors import SettingsError, TuneSGDError
 from tune_sgd.mosaic.settings import ComposerSettings
+from tune_sgd.patches.tune.interrupts import ending_cleanly
 from tune_sgd.pool import capacity
 from tune_sgd.pool.local_ray.start import init
 from tune_sgd.settings.checks import refuse
@@ -16,7 +17,6 @@ from tune_sgd.settings.declaration import function_taking, method_taking
 from tune_sgd.settings.sources import SettingsSource, resolve, resolve_resources
 from tune_sgd.trial import resources
 from tune_sgd.trial.loggers import loggers
-from tune_sgd.trial.patches.interrupts import ending_cleanly
 from tune_sgd.trial.trainable import PoolTrainable
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from tune_sgd.errors import ReplicaError
-from tune_sgd.files import SeenFile
 from tune_sgd.pool import watch
 from tune_sgd.pool.calls import record
 from tune_sgd.pool.failure import Failure
@@ -17,6 +16,7 @@ from tune_sgd.pool.ranks import assign_ranks, visible_gpus
 from tune_sgd.pool.replica import Replica
 from tune_sgd.settings.groups import PoolSettings
 from tune_sgd.settings.spec import RunSpec
+from tune_sgd.utils.files import SeenFile
 
 logger = logging.getLogger(__name__)
 

@@ -16,14 +16,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tune_sgd.distributed.rank_info import LOOPBACK, RankInfo
-from tune_sgd.files import SeenFile
 from tune_sgd.pool.allocator import keep_freed_memory
 from tune_sgd.pool.devices import show_gpus
 from tune_sgd.pool.failure import Failure
 from tune_sgd.pool.ranks import ReplicaLocation, visible_gpus
 from tune_sgd.pool.spool import InSpool, Spool
-from tune_sgd.serialization import Serialized
 from tune_sgd.settings.spec import RunSpec
+from tune_sgd.utils.files import SeenFile
+from tune_sgd.utils.serialization import Serialized
 
 if TYPE_CHECKING:
     from tune_sgd.distributed.communicator import Communicator

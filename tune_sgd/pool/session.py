@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from tune_sgd.errors import CheckpointError, ReplicaLostError, TuneSGDError
-from tune_sgd.files import CHECKPOINT_FILE, SeenFile, replacing
 from tune_sgd.pool import transfer
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.recovery import Event, Recovery, Response, State
 from tune_sgd.pool.spool import InSpool, Snapshot, Spool
 from tune_sgd.settings.spec import RunSpec
+from tune_sgd.utils.files import CHECKPOINT_FILE, SeenFile, replacing
 
 if TYPE_CHECKING:
     from tune_sgd.runners.base import Runner

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tune_sgd.files import SeenFile
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.spool import CHUNK_BYTES, InSpool
+from tune_sgd.utils.files import SeenFile
 
 
 def save(pool: Pool, path: Path) -> None:

@@ -11,13 +11,13 @@ import torch
 from tune_sgd.checkpoint import file
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import CheckpointError
-from tune_sgd.files import SeenFile
-from tune_sgd.serialization import Serialized
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.base import Strategy
 from tune_sgd.strategies.fsdp import saving
-from tune_sgd.timeline import Timeline
 from tune_sgd.training.inexact import inexact_layer
+from tune_sgd.utils.files import SeenFile
+from tune_sgd.utils.serialization import Serialized
+from tune_sgd.utils.timeline import Timeline
 
 #: A checkpoint: a file that every rank has confirmed it sees, or the file's bytes.
 Saved = SeenFile | bytes

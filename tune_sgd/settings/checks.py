@@ -7,8 +7,8 @@ import reprlib
 from collections.abc import Callable
 from typing import Any
 
-from tune_sgd.configs import as_mapping, is_library_list
 from tune_sgd.errors import SettingsError
+from tune_sgd.utils.configs import as_mapping, is_library_list
 
 Check = Callable[[str, Any], Any]
 

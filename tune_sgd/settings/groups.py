@@ -69,7 +69,7 @@ class StrategySettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoopSettings(StrategySettings, DataSettings):
+class TrainingSettings(StrategySettings, DataSettings):
     micro_batch_size: int | None = setting(None, checks.check_count)
     """The most samples that a replica forwards at once. Gradients accumulate."""
     scheduler_step_freq: str | None = setting(

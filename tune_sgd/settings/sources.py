@@ -5,13 +5,13 @@ import difflib
 from collections.abc import Collection, Mapping
 from typing import Any, Self, TypeVar
 
-from tune_sgd.configs import Path, leaves
 from tune_sgd.errors import SettingsError
-from tune_sgd.serialization import Serialized
 from tune_sgd.settings.checks import check_dict, check_virtual_workers, plain_scalar
 from tune_sgd.settings.declaration import declarations
 from tune_sgd.settings.groups import PoolSettings, TrialSettings
 from tune_sgd.settings.spec import RunSpec
+from tune_sgd.utils.configs import Path, leaves
+from tune_sgd.utils.serialization import Serialized
 
 #: In a trial's config, the key under which a setting can never be taken for a hyperparameter.
 NAMESPACE = "tune_sgd"

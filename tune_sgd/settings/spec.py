@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tune_sgd.serialization import Serialized
 from tune_sgd.settings.groups import PoolSettings
+from tune_sgd.utils.serialization import Serialized
 
 _S_co = TypeVar("_S_co", covariant=True)
 

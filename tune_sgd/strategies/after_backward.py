@@ -15,7 +15,7 @@ from tune_sgd.distributed.communicator import Communicator, batches_of_one_kind,
 from tune_sgd.distributed.packing import Packed, Packing
 from tune_sgd.settings.groups import StrategySettings
 from tune_sgd.strategies.base import Strategy
-from tune_sgd.timeline import Timeline
+from tune_sgd.utils.timeline import Timeline
 
 _NONE, _DENSE, _SPARSE = range(3)
 #: As large as DDP's.

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tune_sgd import meta_init
 from tune_sgd.checkpoint import frozen, weights
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
@@ -17,7 +16,8 @@ from tune_sgd.settings.groups import StrategySettings
 from tune_sgd.strategies.clipping import clip, clip_inside_step, parameters_of
 from tune_sgd.strategies.precision import Precision
 from tune_sgd.strategies.replication import Buffers, replicate
-from tune_sgd.timeline import Timeline
+from tune_sgd.utils import meta_init
+from tune_sgd.utils.timeline import Timeline
 
 Models = Sequence[nn.Module]
 

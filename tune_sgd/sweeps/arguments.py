@@ -11,13 +11,13 @@ from ray.tune.result import AUTO_RESULT_KEYS
 from ray.tune.search import BasicVariantGenerator, Searcher
 
 from tune_sgd.errors import SettingsError, warn
-from tune_sgd.metrics import mode_by_name
+from tune_sgd.patches.tune import own_trials
 from tune_sgd.runners.operator.settings import OperatorSettings
 from tune_sgd.settings.checks import refuse
 from tune_sgd.settings.sources import NAMESPACE
 from tune_sgd.trial.function import as_trainable
-from tune_sgd.trial.patches import own_trials
 from tune_sgd.trial.trainable import PoolTrainable
+from tune_sgd.utils.metrics import mode_by_name
 
 #: Beyond any sweep's `max_iterations`. ASHA's lower rungs do not depend on it.
 _NO_LIMIT = 4**15

@@ -13,12 +13,12 @@ from ray.tune.search import BasicVariantGenerator, Searcher
 from ray.tune.search.variant_generator import generate_variants
 from ray.tune.utils import merge_dicts
 
-from tune_sgd import history
 from tune_sgd.errors import SettingsError
-from tune_sgd.files import replacing
-from tune_sgd.seeding import derive_seed, isolated_rng
+from tune_sgd.storage import history
 from tune_sgd.sweeps.identity import is_random
 from tune_sgd.sweeps.store import Store
+from tune_sgd.utils.files import replacing
+from tune_sgd.utils.seeding import derive_seed, isolated_rng
 
 Config = dict[str, Any]
 _MOST_DRAWS = 100

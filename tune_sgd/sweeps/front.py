@@ -15,12 +15,13 @@ from ray import tune
 from ray.tune.schedulers import ResourceChangingScheduler
 from ray.tune.search import BasicVariantGenerator
 
-from tune_sgd import ledger
 from tune_sgd.analysis.experiment import Experiment, load_experiment
 from tune_sgd.errors import SettingsError
+from tune_sgd.patches.tune.interrupts import ending_cleanly
 from tune_sgd.pool.local_ray.start import init
 from tune_sgd.runners.function.settings import NO_METRIC
 from tune_sgd.settings import checks
+from tune_sgd.storage import ledger
 from tune_sgd.sweeps import arguments, ending, identity
 from tune_sgd.sweeps.configs import Configs, GeneratedConfigs, SearchedConfigs
 from tune_sgd.sweeps.defaults import with_defaults
@@ -31,7 +32,6 @@ from tune_sgd.sweeps.resuming import unfinished_trials
 from tune_sgd.sweeps.retention import Retention
 from tune_sgd.sweeps.store import Store, config_of, opened
 from tune_sgd.trial.loggers import loggers
-from tune_sgd.trial.patches.interrupts import ending_cleanly
 
 #: What Tune logs that the sweep says in its own words, or that is not true of it.
 _TUNES_NOTES = (

@@ -6,8 +6,8 @@ from typing import Any
 
 from ray.tune.search.sample import Categorical, Domain, Function
 
-from tune_sgd import history
 from tune_sgd.errors import SettingsError
+from tune_sgd.storage import history
 from tune_sgd.trial.checksums import checksum
 from tune_sgd.trial.trainable import PoolTrainable
 

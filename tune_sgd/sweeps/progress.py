@@ -8,8 +8,8 @@ import time
 
 from tqdm import tqdm
 
-from tune_sgd.ledger import TrialRecord
-from tune_sgd.metrics import score_of
+from tune_sgd.storage.ledger import TrialRecord
+from tune_sgd.utils.metrics import score_of
 
 _ENDS = {"limit": "finished", "done": "finished", "stopped": "stopped early", "failed": "failed"}
 

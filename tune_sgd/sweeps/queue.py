@@ -7,11 +7,11 @@ from ray.tune import CheckpointConfig
 from ray.tune.experiment import Trial
 from ray.tune.search import BasicVariantGenerator
 
-from tune_sgd.ledger import TrialRecord
-from tune_sgd.seeding import derive_seed
+from tune_sgd.patches.tune import own_trials
+from tune_sgd.storage.ledger import TrialRecord
 from tune_sgd.sweeps.configs import Configs
 from tune_sgd.sweeps.store import Store, config_fields, config_of
-from tune_sgd.trial.patches import own_trials
+from tune_sgd.utils.seeding import derive_seed
 
 
 class TrialQueue(BasicVariantGenerator):

@@ -10,14 +10,14 @@ from ray.tune import Callback, Stopper
 from ray.tune.experiment import Trial
 from ray.tune.utils import flatten_dict
 
-from tune_sgd import history
 from tune_sgd.errors import SettingsError
-from tune_sgd.ledger import End
+from tune_sgd.patches.tune.own_trials import offered_checkpoints
 from tune_sgd.runners.function.settings import NO_METRIC, UNREPORTED
+from tune_sgd.storage import history
+from tune_sgd.storage.ledger import End
 from tune_sgd.sweeps.progress import Progress
 from tune_sgd.sweeps.retention import Retention
 from tune_sgd.sweeps.store import Store, config_fields
-from tune_sgd.trial.patches.own_trials import offered_checkpoints
 
 
 class Limit(Stopper):

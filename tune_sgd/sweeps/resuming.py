@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule, TrialScheduler
 
 from tune_sgd.errors import warn
-from tune_sgd.ledger import Event, TrialRecord
+from tune_sgd.storage.ledger import Event, TrialRecord
 from tune_sgd.sweeps.store import Store
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from tune_sgd.ledger import Event
-from tune_sgd.metrics import score_of
-from tune_sgd.own_files import has_users_files, remove_checkpoint
+from tune_sgd.storage.ledger import Event
+from tune_sgd.storage.own_files import has_users_files, remove_checkpoint
 from tune_sgd.sweeps.store import Store
+from tune_sgd.utils.metrics import score_of
 
 _USUALLY_KEPT = 3
 

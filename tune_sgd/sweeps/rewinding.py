@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tune_sgd import history
-from tune_sgd.files import replacing
+from tune_sgd.storage import history
+from tune_sgd.utils.files import replacing
 
 
 class _Place(NamedTuple):

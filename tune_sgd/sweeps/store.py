@@ -12,14 +12,14 @@ from typing import Any
 
 import filelock
 
-from tune_sgd import history, ledger
 from tune_sgd.analysis.folder import SNAPSHOT_PREFIX
 from tune_sgd.errors import SettingsError, TuneSGDError, warn
-from tune_sgd.files import replacing, retrying, sync
-from tune_sgd.ledger import Ledger, TrialRecord
-from tune_sgd.own_files import TuneFiles, remove_checkpoint
 from tune_sgd.pool.launchers.ray_objects import RaySerialized
+from tune_sgd.storage import history, ledger
+from tune_sgd.storage.ledger import Ledger, TrialRecord
+from tune_sgd.storage.own_files import TuneFiles, remove_checkpoint
 from tune_sgd.sweeps.rewinding import rewind_history
+from tune_sgd.utils.files import replacing, retrying, sync
 
 _LOCK = ".tune_sgd_lock"
 #: How a filesystem says that it has no locks, as Lustre and NFS may.

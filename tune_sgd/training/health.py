@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from tune_sgd import dtensors
 from tune_sgd.errors import SettingsError
+from tune_sgd.utils import dtensors
 
 
 def _trainable(models: Sequence[nn.Module]) -> dict[str, torch.Tensor]:

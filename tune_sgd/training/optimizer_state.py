@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from tune_sgd import dtensors, meta_init
 from tune_sgd.checkpoint.encoding import decode
 from tune_sgd.errors import CheckpointError
 from tune_sgd.strategies.clipping import parameters_of
+from tune_sgd.utils import dtensors, meta_init
 
 #: For each of an optimizer's groups, the names of the parameters.
 GroupNames = list[list[str]]

@@ -17,8 +17,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from tune_sgd.checkpoint.encoding import decode, encode
 from tune_sgd.errors import CheckpointError, SettingsError
-from tune_sgd.metrics import is_number, plain
 from tune_sgd.settings.checks import accepts
+from tune_sgd.utils.metrics import is_number, plain
 
 #: The options of each parameter group, by the index of its optimizer and its own.
 Options = dict[tuple[int, int], dict[str, Any]]

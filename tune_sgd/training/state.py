@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tune_sgd import dtensors
 from tune_sgd.checkpoint.attributes import LearnedAttributes
 from tune_sgd.checkpoint.encoding import decode, encode
 from tune_sgd.checkpoint.file import SavedConfig, common_fields
 from tune_sgd.checkpoint.weights import bare_name
 from tune_sgd.data.position import Position
 from tune_sgd.errors import CheckpointError
+from tune_sgd.strategies.base import Strategy
 from tune_sgd.training import optimizer_state
-from tune_sgd.training.components import Components
 from tune_sgd.training.modes import Modes
 from tune_sgd.training.optimizer_state import GroupNames, has_own_layout, is_stock
 from tune_sgd.training.schedule import Schedule, by_place
 from tune_sgd.training.virtual_ranks import VirtualRanks
+from tune_sgd.utils import dtensors
 
 #: What a `TrainState` adds to a checkpoint's common fields.
 FIELDS = (
@@ -48,9 +48,9 @@ class Step(NamedTuple):
 
 
 class TrainState:
-    def __init__(self, components: Components, config: SavedConfig, seed: int) -> None:
-        self.strategy = components.strategy
-        self.schedulers = components.schedulers
+    def __init__(self, strategy: Strategy, config: SavedConfig, seed: int) -> None:
+        self.strategy = strategy
+        self.schedulers: list[Any] = []
         self.seed = seed
         self.position = Position()
         self.step = Step()

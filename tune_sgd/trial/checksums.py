@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Collection
 from typing import Any
 
-from tune_sgd.configs import as_mapping
+from tune_sgd.utils.configs import as_mapping
 
 _DEEPEST, _MOST_ITEMS, _MOST_VALUES = 24, 100, 10_000
 

@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Any, Self
 
-from tune_sgd.files import CHECKPOINT_FILE
 from tune_sgd.settings.declaration import declarations
 from tune_sgd.settings.sources import SettingsSource, resolve
-from tune_sgd.trial.function import LoopTrainable
+from tune_sgd.trial.function import FunctionTrainable
+from tune_sgd.utils.files import CHECKPOINT_FILE
 
 
-class FrameworkTrainable(LoopTrainable):
+class FrameworkTrainable(FunctionTrainable):
     """A trainable whose checkpoints also open with its framework's own loader."""
+
+    _stored_name = None
 
     @classmethod
     def _with_settings(cls, keywords: dict[str, Any]) -> type[Self]:

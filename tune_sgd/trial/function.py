@@ -12,10 +12,11 @@ from tune_sgd.settings.sources import SettingsSource, resolve
 from tune_sgd.trial.trainable import PoolTrainable
 
 
-class LoopTrainable(PoolTrainable):
+class FunctionTrainable(PoolTrainable):
     """A Tune trainable in which each trial runs `train(config, trial)` on a pool of replicas."""
 
     _settings_class: ClassVar[type[TrialSettings]] = FunctionSettings
+    _stored_name: ClassVar[str | None] = "LoopTrainable"
 
     def step(self) -> dict[str, Any]:
         """One iteration. Tune calls it."""
@@ -27,7 +28,9 @@ class LoopTrainable(PoolTrainable):
 
 
 @function_taking(FunctionSettings)
-def as_trainable(train: Callable[..., Any] | None = None, **settings: Any) -> type[LoopTrainable]:
+def as_trainable(
+    train: Callable[..., Any] | None = None, **settings: Any
+) -> type[FunctionTrainable]:
     """A trainable for `tune.run` or `Tuner` that runs `train(config, trial)` on every replica.
 
     `config` holds the trial's hyperparameters, and `trial` is a `TrialContext`. A trial's config
@@ -36,4 +39,4 @@ def as_trainable(train: Callable[..., Any] | None = None, **settings: Any) -> ty
     source = SettingsSource.from_keywords(FunctionSettings, {"train": train, **settings})
     if train is None:
         resolve(FunctionSettings, source, default_seed=0)  # Raises that it is missing.
-    return LoopTrainable._bind(source)
+    return FunctionTrainable._bind(source)

@@ -12,10 +12,10 @@ from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCall
 from ray.tune.utils import flatten_dict
 from ray.tune.utils.util import SafeFallbackEncoder
 
-from tune_sgd import history
-from tune_sgd.files import replacing
-from tune_sgd.metrics import is_number, is_score
-from tune_sgd.spreadsheets import inert_row
+from tune_sgd.storage import history
+from tune_sgd.utils.files import replacing
+from tune_sgd.utils.metrics import is_number, is_score
+from tune_sgd.utils.spreadsheets import inert_row
 
 
 def loggers() -> list[Callback]:

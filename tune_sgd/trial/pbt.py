@@ -13,8 +13,8 @@ from ray.tune.experiment import Trial
 from ray.tune.search.sample import Categorical, Float, Integer, Quantized
 
 from tune_sgd.errors import warn
+from tune_sgd.patches.tune.base import is_ours
 from tune_sgd.trial import resources
-from tune_sgd.trial.patches.base import is_ours
 
 _TUNES_ADVICE = "Consider boosting PBT performance"
 

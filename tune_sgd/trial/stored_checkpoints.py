@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow.fs
 
-from tune_sgd import history
 from tune_sgd.errors import warn
-from tune_sgd.files import is_whole_checkpoint
+from tune_sgd.storage import history
+from tune_sgd.utils.files import is_whole_checkpoint
 
 
 def whole_or_earlier(stored: Any, trial_folder: str) -> Any:

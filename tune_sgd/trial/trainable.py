@@ -16,8 +16,8 @@ import ray
 from ray.tune import PlacementGroupFactory, Trainable
 
 from tune_sgd.errors import SettingsError, warn
-from tune_sgd.files import CHECKPOINT_FILE, retrying, sync
-from tune_sgd.own_files import list_checkpoint_files, names_in
+from tune_sgd.patches import tune as patches
+from tune_sgd.patches.tune.storage import quiet_checkpoint_logs, storage_of, undoing_failed_save
 from tune_sgd.pool.capacity import guard_data_tasks
 from tune_sgd.pool.devices import show_gpus
 from tune_sgd.pool.growth import Growth
@@ -35,11 +35,12 @@ from tune_sgd.settings.sources import (
     shadowed_settings,
 )
 from tune_sgd.settings.spec import RunSpec, TrialInfo
-from tune_sgd.trial import patches, resources
-from tune_sgd.trial.history_writer import HistoryWriter
+from tune_sgd.storage.history_writer import HistoryWriter
+from tune_sgd.storage.own_files import list_checkpoint_files, names_in
+from tune_sgd.trial import resources
 from tune_sgd.trial.naming import checksums_for, name_for
-from tune_sgd.trial.patches.storage import quiet_checkpoint_logs, storage_of, undoing_failed_save
 from tune_sgd.trial.stored_checkpoints import whole_or_earlier
+from tune_sgd.utils.files import CHECKPOINT_FILE, retrying, sync
 
 if TYPE_CHECKING:
     from tune_sgd.runners.base import Runner
@@ -49,6 +50,8 @@ class PoolTrainable(Trainable):
     """What all trainables of this package share. A subclass names its runner's settings."""
 
     _settings_class: ClassVar[type[TrialSettings]]
+    #: What stored experiments call this class, if not its name. Tune resumes only under that one.
+    _stored_name: ClassVar[str | None] = None
     #: The settings from `as_trainable`.
     _bound: ClassVar[SettingsSource] = SettingsSource(TrialSettings, {})
     _bound_keys: ClassVar[set[tuple[Any, ...]]] = set()
@@ -79,7 +82,7 @@ class PoolTrainable(Trainable):
             "_checksums": checksums_for(source),
             "__module__": cls.__module__,
         }
-        return type(name_for(cls.__name__, source), (cls,), attributes)
+        return type(name_for(cls._stored_name or cls.__name__, source), (cls,), attributes)
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> PlacementGroupFactory:

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from tune_sgd.pool.calls import Call, record
 from tune_sgd.pool.ranks import ReplicaLocation
-from tune_sgd.serialization import Serialized
 from tune_sgd.settings.groups import PoolSettings
+from tune_sgd.utils.serialization import Serialized
 
 #: A call's pending result, which only its launcher can read: a `Future`, unless it overrides that.
 Reply = Any

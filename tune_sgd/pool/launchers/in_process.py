@@ -14,8 +14,8 @@ from tune_sgd.pool.calls import Call
 from tune_sgd.pool.failure import Failure
 from tune_sgd.pool.launchers.base import Launcher, ReplicaHandle, Reply
 from tune_sgd.pool.replica import Replica
-from tune_sgd.seeding import isolated_rng
-from tune_sgd.serialization import Serialized
+from tune_sgd.utils.seeding import isolated_rng
+from tune_sgd.utils.serialization import Serialized
 
 # A process has one default group, so all replicas in it share that. It lets an operator's own
 # collectives run here as they do in a real pool.

@@ -8,7 +8,7 @@ import numpy as np
 import ray
 import ray.cloudpickle
 
-from tune_sgd.serialization import ModulesByName, Serialized
+from tune_sgd.utils.serialization import ModulesByName, Serialized
 
 _INLINE_BYTES = 100_000
 _originals: weakref.WeakValueDictionary[str, "RaySerialized"] = weakref.WeakValueDictionary()

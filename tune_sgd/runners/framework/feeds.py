@@ -9,11 +9,11 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tune_sgd.data.loader import ShardedLoader
+from tune_sgd.data.proxy import Proxy
 from tune_sgd.data.source import Source, describe
 from tune_sgd.data.splitting import Cursor, LocalBatch
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
-from tune_sgd.runners.loops.proxy import Proxy
 from tune_sgd.settings.groups import DataSettings
 
 

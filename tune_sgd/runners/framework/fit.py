@@ -17,25 +17,24 @@ from tune_sgd.data.position import Position
 from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
-from tune_sgd.metrics import is_number, plain
 from tune_sgd.runners.framework.attributes import Attributes, Roots
 from tune_sgd.runners.framework.feeds import loaded_places, saved_places
 from tune_sgd.runners.framework.results import Moment, Results
 from tune_sgd.runners.framework.settings import FrameworkSettings
-from tune_sgd.runners.loops.added_groups import AddedGroups
-from tune_sgd.runners.loops.gradients import Gradients, Weight
-from tune_sgd.runners.loops.lockstep import Lockstep
 from tune_sgd.runners.paused_thread import LoopThread, PausedThread
-from tune_sgd.seeding import derive_seed, seed_all
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy
 from tune_sgd.strategies.backward_calls import Backward, intercepting
-from tune_sgd.timeline import Timeline
 from tune_sgd.training import health
-from tune_sgd.training.components import Components
+from tune_sgd.training.added_groups import AddedGroups
+from tune_sgd.training.gradients import Gradients, Weight
+from tune_sgd.training.lockstep import Lockstep
 from tune_sgd.training.loss_check import LossCheck
 from tune_sgd.training.modes import in_eval_mode, set_eval_mode
 from tune_sgd.training.state import FIELDS, TrainState
+from tune_sgd.utils.metrics import is_number, plain
+from tune_sgd.utils.seeding import derive_seed, seed_all
+from tune_sgd.utils.timeline import Timeline
 
 _S = TypeVar("_S", bound=FrameworkSettings)
 
@@ -64,9 +63,7 @@ class Fit(abc.ABC, Generic[_S]):
         self.strategy = AfterBackwardStrategy(self.comm, Timeline())
         self.strategy.checkpoint_frozen = getattr(spec.settings, "checkpoint_frozen", True)
         seed = saved["seed"] if saved else spec.seed
-        self.state = TrainState(
-            Components(self.strategy, None, []), split_config(self.config), seed
-        )
+        self.state = TrainState(self.strategy, split_config(self.config), seed)
         fix = f"Give your {self.hook_owner} a method loss_weight(self, batch) that returns"
         check = LossCheck(fix, f"Use reduction='mean'. Or: {fix} 'sum'.")
         self.gradients = Gradients(self.strategy, self.comm, check)

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tune_sgd.errors import SettingsError, warn
-from tune_sgd.metrics import declared, loss_diverged, worst_by_name
 from tune_sgd.runners.function.settings import NOTHING_NEW, UNREPORTED
-from tune_sgd.runners.loops import results
 from tune_sgd.settings.spec import TrialInfo
-from tune_sgd.training import health
+from tune_sgd.training import health, results
 from tune_sgd.training.state import TrainState
+from tune_sgd.utils.metrics import declared, loss_diverged, worst_by_name
 
 #: The keys of a main loss. Another may be NaN for a harmless reason, such as an empty mask.
 _HELD_OUT_LOSS = re.compile(r"(val|valid|validation|eval)[_/]loss(_epoch)?(/dataloader_idx_\d+)?")

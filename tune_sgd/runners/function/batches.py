@@ -7,9 +7,9 @@ from tune_sgd.data.batches import to_device
 from tune_sgd.data.loader import ShardedLoader
 from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.runners.function.reports import Reports
-from tune_sgd.runners.loops.lockstep import Lockstep
-from tune_sgd.seeding import derive_seed, seed_all, step_seed
+from tune_sgd.training.lockstep import Lockstep
 from tune_sgd.training.state import TrainState
+from tune_sgd.utils.seeding import derive_seed, seed_all, step_seed
 
 
 class Batches:

@@ -11,8 +11,8 @@ import torch
 
 from tune_sgd.data.creation import arrays_in, copy_except, datasets_in, unshare
 from tune_sgd.distributed.communicator import Communicator
-from tune_sgd.seeding import isolated_rng
-from tune_sgd.serialization import ModulesByName
+from tune_sgd.utils.seeding import isolated_rng
+from tune_sgd.utils.serialization import ModulesByName
 
 
 class _Entry:

@@ -25,10 +25,10 @@ from tune_sgd.runners.function.loaders import (
 )
 from tune_sgd.runners.function.loop import Hooks, Loop
 from tune_sgd.runners.function.prepared import Prepared
-from tune_sgd.runners.loops.user_code import mistake, user_line
-from tune_sgd.seeding import seed_all
 from tune_sgd.settings.checks import count_from_zero
 from tune_sgd.settings.groups import DataSettings
+from tune_sgd.training.user_code import mistake, user_line
+from tune_sgd.utils.seeding import seed_all
 
 _T = TypeVar("_T")
 

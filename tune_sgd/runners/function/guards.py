@@ -12,11 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tune_sgd import dtensors
 from tune_sgd.errors import SettingsError, warn
 from tune_sgd.runners.function.prepared import Prepared, has_state, refuse_wrapped
-from tune_sgd.runners.loops.user_code import mistake, user_frames, user_line
 from tune_sgd.strategies.clipping import parameters_of
+from tune_sgd.training.user_code import mistake, user_frames, user_line
+from tune_sgd.utils import dtensors
 
 READ_AHEAD = (
     "The loop reads the prepared loader ahead, or keeps its batches for later, as list(), "

@@ -11,17 +11,17 @@ from torch.utils.data import DataLoader
 
 from tune_sgd.data.batches import to_device
 from tune_sgd.data.loader import ShardedLoader
+from tune_sgd.data.proxy import Proxy
 from tune_sgd.data.ray_rows import RayRows, is_ray_dataset
 from tune_sgd.data.source import describe
 from tune_sgd.data.splitting import Cursor
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.runners.function import guards
 from tune_sgd.runners.function.loop import Loop
-from tune_sgd.runners.loops.proxy import Proxy
-from tune_sgd.runners.loops.user_code import mistake, user_frames
-from tune_sgd.seeding import derive_seed, isolated_rng, seed_all
 from tune_sgd.settings.checks import check_count
 from tune_sgd.settings.groups import DataSettings
+from tune_sgd.training.user_code import mistake, user_frames
+from tune_sgd.utils.seeding import derive_seed, isolated_rng, seed_all
 
 
 def as_loader(thing: Any, options: Mapping[str, Any]) -> Any:

@@ -19,12 +19,12 @@ from tune_sgd.runners.function import guards
 from tune_sgd.runners.function.batches import Batches
 from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.runners.function.reports import Reports
-from tune_sgd.runners.loops.gradients import Gradients
-from tune_sgd.runners.loops.user_code import mistake
-from tune_sgd.seeding import derive_seed, seed_all, step_seed
 from tune_sgd.settings.groups import DataSettings
 from tune_sgd.strategies.backward_calls import Backward, intercepting
+from tune_sgd.training.gradients import Gradients
 from tune_sgd.training.loss_check import LossCheck
+from tune_sgd.training.user_code import mistake
+from tune_sgd.utils.seeding import derive_seed, seed_all, step_seed
 
 
 class Hooks:

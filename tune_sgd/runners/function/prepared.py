@@ -11,13 +11,12 @@ from torch.utils.data import DataLoader
 
 from tune_sgd.checkpoint.file import SavedConfig
 from tune_sgd.distributed.communicator import Communicator
-from tune_sgd.runners.loops.lockstep import Lockstep
-from tune_sgd.runners.loops.user_code import mistake
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy
-from tune_sgd.timeline import Timeline
-from tune_sgd.training.components import Components
+from tune_sgd.training.lockstep import Lockstep
 from tune_sgd.training.optimizer_state import follow_models, is_stock
 from tune_sgd.training.state import TrainState
+from tune_sgd.training.user_code import mistake
+from tune_sgd.utils.timeline import Timeline
 
 
 class Prepared:
@@ -32,7 +31,7 @@ class Prepared:
         self.strategy = strategy_class(self.comm, Timeline())
         self.strategy.before_update = _refuse_early_update
         #: The modules, optimizers and schedulers, and the loop's position.
-        self.state = TrainState(Components(self.strategy, None, []), config, seed)
+        self.state = TrainState(self.strategy, config, seed)
         self.loader: DataLoader[Any] | None = None
         #: The objects that are restored whole.
         self.others: list[Any] = []

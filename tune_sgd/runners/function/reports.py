@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tune_sgd.errors import SettingsError, warn
-from tune_sgd.metrics import flat_items, merge_loop_results, plain
-from tune_sgd.runners.loops.lockstep import Lockstep
-from tune_sgd.runners.loops.results import RESERVED
-from tune_sgd.runners.loops.user_code import mistake, user_line
+from tune_sgd.training.lockstep import Lockstep
+from tune_sgd.training.results import RESERVED
+from tune_sgd.training.user_code import mistake, user_line
+from tune_sgd.utils.metrics import flat_items, merge_loop_results, plain
 
 #: The training batches and samples that a rank has taken.
 _Taken = tuple[int, int]

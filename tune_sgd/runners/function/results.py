@@ -7,13 +7,12 @@ from typing import Any
 import torch
 
 from tune_sgd.errors import SettingsError, warn
-from tune_sgd.metrics import declared, loss_diverged, worst_by_name
 from tune_sgd.runners.function.loop import Loop
 from tune_sgd.runners.function.reports import by_tune_name
 from tune_sgd.runners.function.settings import NO_METRIC, NOTHING_NEW, UNREPORTED
-from tune_sgd.runners.loops import results
 from tune_sgd.settings.spec import TrialInfo
-from tune_sgd.training import health
+from tune_sgd.training import health, results
+from tune_sgd.utils.metrics import declared, loss_diverged, worst_by_name
 
 #: How long a loop may go without its first result until it warns. One with no end fails at ten
 #: times as long, since Tune can stop a trial only at a result.

@@ -10,8 +10,8 @@ from tune_sgd.errors import CheckpointError, warn
 from tune_sgd.runners.function.loop import Loop
 from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.runners.function.results import Results
-from tune_sgd.runners.loops.added_groups import AddedGroups
 from tune_sgd.strategies.clipping import parameters_of
+from tune_sgd.training.added_groups import AddedGroups
 from tune_sgd.training.modes import in_eval_mode, set_eval_mode
 from tune_sgd.training.state import FIELDS
 

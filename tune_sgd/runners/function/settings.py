@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from tune_sgd.metrics import is_number
 from tune_sgd.settings import checks
 from tune_sgd.settings.declaration import borrowed, setting
 from tune_sgd.settings.groups import (
     DataSettings,
-    LoopSettings,
     PoolSettings,
     RunSettings,
+    TrainingSettings,
     TrialSettings,
 )
+from tune_sgd.utils.metrics import is_number
 
 #: In the result of a function that has returned, if the trial's last row already says all.
 NOTHING_NEW = "tune_sgd_nothing_new"
@@ -45,8 +45,8 @@ class FunctionSettings(TrialSettings, PoolSettings, RunSettings):
     """What a diverged trial reports for each key."""
     strategy: str = setting("ddp", checks.one_of("ddp", "fsdp"))
     """``"fsdp"`` shards the prepared modules. See `Large models <large-models.rst>`__."""
-    fsdp_wrap: Sequence[type | str] | None = borrowed(LoopSettings, "fsdp_wrap")
-    checkpoint_frozen: bool = borrowed(LoopSettings, "checkpoint_frozen")
+    fsdp_wrap: Sequence[type | str] | None = borrowed(TrainingSettings, "fsdp_wrap")
+    checkpoint_frozen: bool = borrowed(TrainingSettings, "checkpoint_frozen")
     data_seed: int = borrowed(DataSettings, "data_seed")
     shard_data: bool = borrowed(DataSettings, "shard_data")
     validation_samples: int | None = borrowed(DataSettings, "validation_samples")

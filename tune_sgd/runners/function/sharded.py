@@ -1,10 +1,10 @@
 """strategy="fsdp" for a loop of the user's."""
 
 from tune_sgd.distributed.communicator import Communicator
-from tune_sgd.runners.loops.lockstep import Lockstep
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy
 from tune_sgd.strategies.fsdp.exchange import ServingCommunicator
 from tune_sgd.strategies.fsdp.strategy import FSDPStrategy
+from tune_sgd.training.lockstep import Lockstep
 
 
 class ShardedLoopStrategy(FSDPStrategy, AfterBackwardStrategy):

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from tune_sgd import dtensors
 from tune_sgd.checkpoint.encoding import decode, has_tags, split_config
 from tune_sgd.checkpoint.weights import has_backbone_of
 from tune_sgd.data.creation import Data, DataCache
@@ -17,26 +16,27 @@ from tune_sgd.data.splitting import Cursor
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import CheckpointError, SettingsError, warn
 from tune_sgd.runners.base import Runner
-from tune_sgd.runners.operator.settings import OperatorSettings
-from tune_sgd.seeding import derive_seed, seed_all
-from tune_sgd.serialization import Serialized
-from tune_sgd.settings.checks import check_virtual_workers
-from tune_sgd.settings.spec import RunSpec
-from tune_sgd.strategies.clipping import parameters_of
-from tune_sgd.strategies.sync_batch_norm import SyncBatchNorms
-from tune_sgd.training.components import build_components
-from tune_sgd.training.loop import TrainingLoop
-from tune_sgd.training.loss_weights import LossWeights
-from tune_sgd.training.operator import (
+from tune_sgd.runners.creators import build_components
+from tune_sgd.runners.operator.iteration import TrainingLoop
+from tune_sgd.runners.operator.loss_weights import LossWeights
+from tune_sgd.runners.operator.operator import (
     OperatorContext,
     TrainingOperator,
     inference_models,
     overridden_hooks,
 )
-from tune_sgd.training.prediction import Predictions
+from tune_sgd.runners.operator.prediction import Predictions
+from tune_sgd.runners.operator.settings import OperatorSettings
+from tune_sgd.settings.checks import check_virtual_workers
+from tune_sgd.settings.spec import RunSpec
+from tune_sgd.strategies.clipping import parameters_of
+from tune_sgd.strategies.sync_batch_norm import SyncBatchNorms
 from tune_sgd.training.state import FIELDS, TrainState
 from tune_sgd.training.switches import forget_compiled_code
 from tune_sgd.training.virtual_ranks import VirtualRanks
+from tune_sgd.utils import dtensors
+from tune_sgd.utils.seeding import derive_seed, seed_all
+from tune_sgd.utils.serialization import Serialized
 
 
 class OperatorRunner(Runner[OperatorSettings]):
@@ -189,7 +189,9 @@ class OperatorRunner(Runner[OperatorSettings]):
         components = build_components(
             code, config, self.comm, settings, self.timeline, user_steps, settings.checkpoint_frozen
         )
-        state, criterion = TrainState(components, given_config, seed), components.criterion
+        state = TrainState(components.strategy, given_config, seed)
+        state.schedulers += components.schedulers
+        criterion = components.criterion
         comm = state.strategy.comm
         for model in state.strategy.models if is_kept else ():
             self._data.unshare(model)

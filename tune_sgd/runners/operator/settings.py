@@ -6,7 +6,7 @@ from typing import Any
 
 from tune_sgd.settings.checks import accepts, check_count, function_of, refuse
 from tune_sgd.settings.declaration import setting
-from tune_sgd.settings.groups import LoopSettings, PoolSettings, RunSettings, TrialSettings
+from tune_sgd.settings.groups import PoolSettings, RunSettings, TrainingSettings, TrialSettings
 
 Creator = Callable[..., Any]
 
@@ -55,7 +55,7 @@ class Creators:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainerSettings(PoolSettings, LoopSettings, RunSettings, Creators):
+class TrainerSettings(PoolSettings, TrainingSettings, RunSettings, Creators):
     """What `PyTorchTrainer` takes."""
 
     runner = "tune_sgd.runners.operator.runner:OperatorRunner"

@@ -13,14 +13,14 @@ from tune_sgd.data.position import Position
 from tune_sgd.data.splitting import BatchSplitter
 from tune_sgd.errors import CheckpointError, SettingsError
 from tune_sgd.runners.base import Runner
+from tune_sgd.runners.creators import build_components
 from tune_sgd.runners.stepwise.settings import StepwiseSettings
-from tune_sgd.seeding import derive_seed, seed_all, step_seed
-from tune_sgd.serialization import Serialized
 from tune_sgd.settings.checks import accepts
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.training import health
-from tune_sgd.training.components import build_components
 from tune_sgd.training.state import FIELDS, TrainState
+from tune_sgd.utils.seeding import derive_seed, seed_all, step_seed
+from tune_sgd.utils.serialization import Serialized
 
 
 class WorkerView(NamedTuple):
@@ -48,10 +48,8 @@ class StepwiseRunner(Runner[StepwiseSettings]):
         components = build_components(code, config, comm, spec.settings, self.timeline)
         if len(components.strategy.models) > 1:
             raise SettingsError("model_creator returned several modules. Expected one.")
-        self.state, self.strategy = (
-            TrainState(components, given_config, spec.seed),
-            components.strategy,
-        )
+        self.strategy = components.strategy
+        self.state = TrainState(self.strategy, given_config, spec.seed)
         self.state.finish_building(None, components.criterion)
         if state is not None:
             self._load(state)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from tune_sgd.errors import SettingsError
-from tune_sgd.meta_init import holders_of
+from tune_sgd.utils.meta_init import holders_of
 
 #: Module classes, or their names.
 Wrap = Sequence[type | str]

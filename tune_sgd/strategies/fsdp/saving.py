@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tune_sgd import dtensors
 from tune_sgd.checkpoint import file
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import CheckpointError
+from tune_sgd.utils import dtensors
 
 
 def write(state: Mapping[str, Any], path: str, comm: Communicator) -> None:

@@ -10,10 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
-from tune_sgd import dtensors, meta_init
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.strategies.fsdp import internals
+from tune_sgd.utils import dtensors, meta_init
 
 
 def shard(model: nn.Module, blocks: list[nn.Module], comm: Communicator) -> None:

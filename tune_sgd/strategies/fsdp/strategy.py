@@ -8,7 +8,6 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
-from tune_sgd import dtensors
 from tune_sgd.checkpoint import frozen, weights
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
@@ -20,6 +19,7 @@ from tune_sgd.strategies.fsdp.exchange import ServingCommunicator
 from tune_sgd.strategies.fsdp.sharding import refusal, shard
 from tune_sgd.strategies.parameter_server import ELEMENTWISE
 from tune_sgd.strategies.replication import check_same_layout
+from tune_sgd.utils import dtensors
 
 
 class FSDPStrategy(Strategy):

@@ -1,0 +1,1 @@
+"""All use of the private names of Ray, Tune and Ray Data."""

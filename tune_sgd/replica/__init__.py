@@ -1,1 +1,0 @@
-"""Module paths that the first release left in Tune's pickles. They must keep importing."""

@@ -1,0 +1,255 @@
+"""The iterators that operators loop over. They begin and end each step, whoever runs the loop."""
+
+import collections
+import itertools
+from typing import Any, Self
+
+from tune_sgd.data.batches import to_device
+from tune_sgd.data.loader import ShardedLoader
+from tune_sgd.data.splitting import Cursor, LocalBatch
+from tune_sgd.errors import SettingsError
+from tune_sgd.runners.operator.loss_weights import LossWeights, Weighing
+from tune_sgd.runners.operator.user_steps import UserSteps
+from tune_sgd.strategies.replication import Copies
+from tune_sgd.strategies.sync_batch_norm import SyncBatchNorms
+from tune_sgd.training.state import Step, TrainState
+from tune_sgd.training.virtual_ranks import VirtualBatch, own_step_error
+from tune_sgd.utils.seeding import derive_seed, rng_fingerprint, seed_all, step_seed
+
+
+class Steps:
+    def __init__(self, state: TrainState, loader: ShardedLoader, weights: LossWeights) -> None:
+        self._state = state
+        self._strategy = state.strategy
+        self._comm = state.strategy.comm
+        self._loader = loader
+        self._weights = weights
+        self.length: int | None = None
+        #: The batches that are done, and the samples of this rank that counted.
+        self.batches = 0
+        self.samples = 0
+        self._on_cpu = self._comm.device.type == "cpu"
+        self._weighing: Weighing | None = None
+        self._whole_data: Any = None
+        self._is_used_up = False
+
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("The length of a stream, or of data per rank, is not known in advance.")
+        return self.length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _make_current(self, local: LocalBatch, batch_idx: int, is_shared: bool = False) -> Step:
+        """Moves a batch to the device, finds its weight, and makes it the state's `step`.
+
+        A weight that `is_shared` with other ranks must be read now. Any other can wait.
+        """
+        state = self._state
+        batch = local.batch if self._on_cpu else to_device(local.batch, self._comm.device)
+        if self._weighing is None:
+            self._weighing = self._weights.weighing(batch, self._whole_data)
+        counts = local.size, local.samples, local.samples, batch_idx, self.batches
+        state.step = Step(batch, *counts, local.batch)
+        if local.samples and self._weighing != "samples":
+            weight = self._weights.weight_of_step(state.step, is_shared)
+            state.step = state.step._replace(weight=weight)
+        return state.step
+
+
+class TrainingSteps(Steps):
+    """The batches of one call of `train`: `num_steps` of them, or the rest of the epoch."""
+
+    def __init__(
+        self, state: TrainState, loader: ShardedLoader, weights: LossWeights, num_steps: int | None
+    ) -> None:
+        super().__init__(state, loader, weights)
+        self.length = num_steps or loader.count(state.position.epoch, state.position.cursor) or None
+        self._num_steps = num_steps
+        # Scan the targets for `ignore_index` once, so that each step can skip an all-gather or a
+        # check. A lone replica that takes a few steps would not gain.
+        if num_steps is None or state.is_split:
+            self._whole_data = loader.tensors
+        self._ended = False
+        self._generators = b""
+        self._sync_norms = SyncBatchNorms(self._strategy.models if self._comm.size > 1 else [])
+        weights.are_parts_collective = bool(self._sync_norms)
+        #: Set for an operator with its own step or loop.
+        self.user_steps: UserSteps | None = None
+        #: The batch of the step in progress, whether it ends the epoch, and buffers to restore.
+        self._open: tuple[LocalBatch, bool, Copies] | None = None
+
+    def __iter__(self) -> Self:
+        if self._is_used_up:
+            raise SettingsError(
+                "train_epoch began a second pass over its iterator, which gives each batch once. "
+                "Make one pass in each call, or read the data yourself for other work."
+            )
+        return self
+
+    def __next__(self) -> Any:
+        self.finish_step()
+        if self._ended:
+            self._is_used_up = True
+            raise StopIteration
+        state = self._state
+        with self._strategy.timeline.span("data"), self._strategy.precision.autocast(False):
+            while (step := self._begin_step()) is None:
+                # Nothing was left, as when a larger batch meets drop_last on a restore.
+                if not state.position.batch:
+                    raise self._loader.empty_error()
+                self._end_epoch()
+        self._seed_step()
+        if state.draws is None:
+            self._generators = rng_fingerprint()
+        return step.batch
+
+    def finish_step(self) -> None:
+        """Ends the step on the batch that was last handed out, and advances the position."""
+        if self._open is None:
+            return
+        (local, ends_epoch, buffers), self._open = self._open, None
+        strategy, position = self._strategy, self._state.position
+        if self._state.draws is None:
+            self._state.draws = self._generators != rng_fingerprint()
+        strategy.end_step()
+        self._sync_norms.hide_samples(False)
+        if self.user_steps is not None:
+            self.user_steps.end_step()
+        if self._weights.micro_batch_size and not strategy.has_managed:
+            raise SettingsError(
+                f"micro_batch_size={self._weights.micro_batch_size} has no effect, because the "
+                "operator makes its own step. Override only compute_loss, or leave it out."
+            )
+        strategy.buffers.restore(buffers)
+        strategy.buffers.share_after_step(self._comm)
+        if local.samples or not self._loader.per_rank:
+            position.cursor = local.cursor
+        position.global_step += 1
+        position.batch += 1
+        self.batches += 1
+        self.samples += local.samples
+        if self._weights.check is not None:
+            self._weights.check.compare_now_and_then(self._comm, position.global_step)
+        self._state.schedule.tick("batch")
+        if ends_epoch:
+            self._end_epoch()
+        self._ended = ends_epoch if self._num_steps is None else self.batches == self._num_steps
+
+    def _seed_step(self) -> None:
+        seed_all(step_seed(self._state.seed, self._state.position.global_step, self._comm.rank))
+
+    def _begin_step(self) -> Step | None:
+        """Loads the next batch, and works out this rank's share. None if no rank has one."""
+        loader, comm, position = self._loader, self._comm, self._state.position
+        local = loader.next_batch(position.epoch, position.cursor)
+        loader.check_alike(local, comm)
+        if local is None:
+            if not loader.per_rank:
+                return None
+            local = loader.padding_batch()
+        step = self._make_current(local, position.batch, is_shared=comm.size > 1)
+        share, ends_epoch = local.samples / local.total, local.last
+        if not self._state.is_split:
+            if not local.samples:
+                return None
+        elif loader.per_rank or self._weighing == "shared":
+            ranks = comm.gather((step.weight, local.samples, local.last))
+            weights, counts, ends = zip(*ranks, strict=True)
+            if not any(counts):
+                return None
+            share = step.weight / sum(weights) if any(weights) else local.samples / sum(counts)
+            ends_epoch = all(ends)
+        elif step.weight != local.samples:
+            raise SettingsError(
+                "Some targets are -100, which the loss ignores, so the ranks' samples count "
+                "unevenly. Override loss_weight(batch) to return (target != -100).sum()."
+            )
+        self._open = local, ends_epoch, [] if local.samples else self._strategy.buffers.copy()
+        self._sync_norms.hide_samples(not local.samples)
+        if self._sync_norms and self.user_steps is None:
+            # Its backward pass mixes the ranks' gradients, so they must be weighted before that.
+            self._strategy.loss_factor = share * comm.size
+            share = 1 / comm.size if local.samples else 0
+        self._strategy.begin_step(share)
+        return step
+
+    def _end_epoch(self) -> None:
+        self._state.position.end_epoch()
+        self._loader.close_epoch()
+        self._state.schedule.tick("epoch")
+
+
+class VirtualTrainingSteps(TrainingSteps):
+    """Hands out a `VirtualBatch` for each step, whose turns the default `train_batch` runs."""
+
+    def finish_step(self) -> None:
+        if self._open is not None and not self._strategy.has_managed:
+            raise own_step_error()
+        super().finish_step()
+
+    def _seed_step(self) -> None:
+        # Each turn is seeded as it begins. What an operator draws before them is alike everywhere.
+        if self.user_steps is not None:
+            seed_all(step_seed(self._state.seed, self._state.position.global_step, 0))
+
+    def _make_current(self, local: LocalBatch, batch_idx: int, is_shared: bool = False) -> Step:
+        state, steps = self._state, {}
+        assert state.virtual is not None
+        state.virtual.begin_step()
+        for rank, part in self._loader.parts_of(local):
+            state.virtual.current = rank  # For `loss_weight`, which needs no buffer.
+            steps[rank] = super()._make_current(part, batch_idx, is_shared=True)
+        state.virtual.current = None
+        weight = sum(step.weight for step in steps.values())
+        # As among real ranks, samples count if there is no weight. Mere padding counts nowhere.
+        measure = "weight" if weight else "samples" if local.samples else "size"
+        total = sum(getattr(step, measure) for step in steps.values())
+        turns = [(rank, step, getattr(step, measure) / total) for rank, step in steps.items()]
+        counts = local.size, local.samples, weight, batch_idx, self.batches
+        state.step = Step(VirtualBatch(turns), *counts)
+        return state.step
+
+
+class ValidationSteps(Steps):
+    """This rank's part of the first `num_steps` batches, or of all."""
+
+    def __init__(
+        self, state: TrainState, loader: ShardedLoader, weights: LossWeights, num_steps: int | None
+    ) -> None:
+        super().__init__(state, loader, weights)
+        self.length = loader.count_shares(num_steps)
+        self._num_steps = num_steps
+        self._rewind()
+
+    def __iter__(self) -> Self:
+        if self._is_used_up:
+            self._rewind()
+        return self
+
+    def _rewind(self) -> None:
+        self._batches = enumerate(itertools.islice(self._loader.read(0, Cursor()), self._num_steps))
+        self._is_used_up, self.batches, self.samples = False, 0, 0
+        #: Of the current batch, the parts that are left, each with its place and its rank.
+        self._parts: collections.deque[tuple[int, int, LocalBatch]] = collections.deque()
+
+    def __next__(self) -> Any:
+        while not self._parts:
+            with self._strategy.timeline.span("data"), self._strategy.precision.autocast(False):
+                batch_idx, local = next(self._batches, (0, None))
+            self._loader.check_alike(local, self._comm)
+            if local is None:
+                self._is_used_up = True
+                self._state.switch_to(None)
+                self._comm.idle()
+                raise StopIteration
+            parts = self._loader.parts_of(local)
+            self._parts.extend((batch_idx, rank, part) for rank, part in parts if part.samples)
+        batch_idx, rank, local = self._parts.popleft()
+        self._state.switch_to(rank)
+        step = self._make_current(local, batch_idx)
+        self.batches += 1
+        self.samples += local.samples
+        seed_all(derive_seed("validate", self._state.seed, batch_idx, rank))
+        return step.batch

@@ -1,0 +1,224 @@
+"""`Gradients`: what the loop's `backward()` and `optimizer.step()` do on several ranks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from tune_sgd.data.splitting import LocalBatch
+from tune_sgd.errors import SettingsError
+from tune_sgd.strategies.after_backward import AfterBackwardStrategy, kinds_of
+from tune_sgd.strategies.backward_calls import Backward
+from tune_sgd.strategies.clipping import parameters_of
+from tune_sgd.training import logged_loss
+from tune_sgd.training.lockstep import Lockstep
+from tune_sgd.training.loss_check import LossCheck, ReadTerm, as_numbers, terms_of
+from tune_sgd.training.user_code import mistake
+
+Weight = float | Literal["sum"]
+
+
+class _Part(NamedTuple):
+    """What one rank tells the others of its backward pass."""
+
+    #: 0 for a padding batch.
+    samples: int
+    declared: Weight | None
+    terms: list[ReadTerm] | None
+    kinds: bytes
+    is_unsynced: bool
+    labels: float | None
+
+
+class Labels(NamedTuple):
+    """A rank's labelled targets, for a trainer that counts them and hands the model a divisor."""
+
+    targets: float
+    divisor: float | None
+
+
+class Gradients:
+    def __init__(self, strategy: AfterBackwardStrategy, comm: Lockstep, check: LossCheck) -> None:
+        #: From `trial.loss_weight`, for the next pass.
+        self.declared: Weight | None = None
+        #: What the loss counts by, unless that is declared or a lone class loss shows it.
+        self.labels: Labels | None = None
+        #: What this rank's loss counted for in the last pass.
+        self.share = 1.0
+        self.no_sync = False
+        #: Whether the ranks' losses have counted by something else than their samples.
+        self.is_weighted = False
+        self._strategy = strategy
+        self._comm = comm
+        self._in_backward = False
+        #: Whether a backward pass has come since the last update.
+        self._is_pending = False
+        #: Whether a step's first pass has found gradients from before, or none. A loop that never
+        #: finds any needs none in its checkpoints.
+        self._found: set[bool] = set()
+        self._is_first_pass = False
+        self._check = check
+        #: The last pass that was found sound, and its weights. Most passes are like the last.
+        self._sound: tuple[Any, list[_Part], list[float]] = None, [], []
+        #: A loss that cannot be averaged, and the gradients that it made. It is an error only if
+        #: they train something: an adversarial input may come from any loss.
+        self._fault: tuple[SettingsError, list[tuple[torch.Tensor, Any]]] | None = None
+
+    @property
+    def are_unapplied(self) -> bool:
+        strategy = self._strategy
+        is_due = self._is_pending and bool(strategy.optimizers)
+        return is_due and any(parameter.grad is not None for parameter in strategy.parameters)
+
+    def end_step(self) -> None:
+        self._is_first_pass = True
+
+    def settle(self) -> None:
+        """Collective. Readies the gradients for a checkpoint."""
+        if any(self._comm.gather(self._strategy.is_unsynced)):
+            self._strategy.sync()
+        self._strategy.keeps_gradients = self.are_unapplied or self._found != {False}
+
+    def backward(self, call: Backward, batch: LocalBatch | None, is_evaluating: bool) -> None:
+        """Collective unless `is_evaluating`. Without a `batch`, the ranks count equally."""
+        strategy, declared, self.declared = self._strategy, self.declared, None
+        if self._is_first_pass and True not in self._found:
+            self._found.add(any(parameter.grad is not None for parameter in strategy.parameters))
+        self._is_first_pass = False
+        self._is_pending |= not is_evaluating
+        if self._comm.size == 1:
+            call.run()
+        elif is_evaluating and strategy.is_sharded:
+            self._run_sharded(call, 1 / self._comm.size)
+        elif is_evaluating:
+            strategy.add_unsynced(self._run(call), 1 / self._comm.size)
+        else:
+            self._exchange(call, batch, declared)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._in_backward:
+            raise mistake(
+                "An optimizer steps inside backward(), where the ranks' gradients are not averaged "
+                "yet. Step it after backward() has returned."
+            )
+        if self._strategy.is_unsynced and any(p.grad is not None for p in parameters_of(optimizer)):
+            raise mistake(
+                "The gradients have not been averaged, because the last backward() was under "
+                "no_sync() or in an evaluation loop. Make that call outside them."
+            )
+        if self._fault is not None and self._faulty() & set(parameters_of(optimizer)):
+            raise self._fault[0]
+        # Here too, for a wrapper such as SAM, whose own `step` the loop may never call.
+        self._is_pending = False
+
+    def after_update(self) -> None:
+        self._is_pending = False
+
+    def _run(self, call: Backward) -> list[torch.Tensor | None]:
+        self._in_backward = True
+        try:
+            return self._strategy.isolated(call.run)
+        finally:
+            self._in_backward = False
+
+    def _run_sharded(self, call: Backward, share: float) -> None:
+        """FSDP sums the gradients during the pass, so it needs the share before it."""
+        self._strategy.begin_step(share)
+        self._in_backward = True
+        try:
+            call.run()
+        finally:
+            self._in_backward = False
+            self._strategy.end_step()
+
+    def _exchange(self, call: Backward, batch: LocalBatch | None, declared: Weight | None) -> None:
+        if call.creates_graph:
+            raise mistake(
+                "Gradients that carry a graph cannot be averaged over the ranks. Take those with "
+                "torch.autograd.grad(..., create_graph=True), and call backward() without it."
+            )
+        if self._fault is not None and not self._faulty():
+            self._fault = None
+        loss, strategy, terms = call.loss, self._strategy, None
+        if loss is not None and batch is not None and declared is None:
+            terms = terms_of(loss, batch.size)
+        is_logged = loss is not None and declared != "sum" and not call.retains_graph
+        variables = logged_loss.variables_of(loss) if loss is not None and is_logged else []
+        fresh = [] if strategy.is_sharded else self._run(call)
+        own = (
+            1 if batch is None else batch.samples,
+            declared,
+            None if terms is None else self._to_judge(as_numbers(terms)),
+            kinds_of(fresh),
+            strategy.is_unsynced,
+            None if self.labels is None else self.labels.targets,
+        )
+        values = [variable.item() for variable in variables]
+        ranks, losses = zip(*self._comm.at("backward()").gather((own, values)), strict=True)
+        known, parts, weights = self._sound
+        if ranks != known:
+            parts = [_Part(*each) for each in ranks]
+            weights = _weights(parts)
+            each = {
+                w / part.samples for w, part in zip(weights, parts, strict=True) if part.samples
+            }
+            self.is_weighted |= len(each) > 1 and declared != "sum"
+        total = 1.0 if declared == "sum" else sum(weights)
+        share = self.share = weights[self._comm.rank] / total
+        if strategy.is_sharded:
+            self._run_sharded(call, share)
+            strategy.buffers.share_known(self._comm)
+        elif self.no_sync:
+            strategy.add_unsynced(fresh, share)
+        else:
+            strategy.is_unsynced = any(part.is_unsynced for part in parts)
+            strategy.add_averaged(fresh, share, [part.kinds for part in parts])
+            # Running statistics too, since the loop may evaluate at any moment.
+            strategy.buffers.share_known(self._comm)
+        if ranks != known and self._is_sound(parts, weights):
+            self._sound = ranks, parts, weights
+        logged_loss.overwrite(variables, losses, weights)
+
+    def _to_judge(self, terms: list[ReadTerm]) -> list[ReadTerm] | None:
+        """None for a sum over the divisor from `labels`, which is right whatever its size."""
+        divisor = self.labels and self.labels.divisor
+        sums = (term.divisor for term in terms if term.kind in ("sum", "raw"))
+        is_right = divisor and any(math.isclose(each, divisor, rel_tol=1e-4) for each in sums)
+        return None if is_right else terms
+
+    def _is_sound(self, parts: Sequence[_Part], weights: Sequence[float]) -> bool:
+        counted = [(p.samples, w, p.terms) for p, w in zip(parts, weights, strict=True) if w]
+        try:
+            if all(terms is not None for *_, terms in counted):
+                self._check.judge(counted)
+        except SettingsError as error:
+            if not self._strategy.optimizers or self._strategy.is_sharded:
+                raise mistake(str(error)) from None
+            reached = zip(self._strategy.parameters, parts[0].kinds, strict=True)
+            self._fault = mistake(str(error)), [(p, p.grad) for p, kind in reached if kind]
+            return False
+        return True
+
+    def _faulty(self) -> set[torch.Tensor]:
+        """The parameters whose gradients still hold a part from the loss that was refused."""
+        made = self._fault[1] if self._fault else ()
+        return {p for p, grad in made if p.grad is grad is not None and grad.to_dense().any()}
+
+
+def _weights(parts: Sequence[_Part]) -> list[float]:
+    """What each rank's loss counts for."""
+    declared = [part.declared for part in parts]
+    if len({type(each) for each in declared}) > 1:
+        raise mistake("The ranks did not all call trial.loss_weight in the same way before this.")
+    weights: list[Any] = [part.samples for part in parts]
+    if declared[0] is not None:
+        weights = [1.0 if each == "sum" else each for each in declared]
+    elif all(p.terms and len(p.terms) == 1 and p.terms[0].kind == "targets" for p in parts):
+        # A lone class loss shows what it divided by, be that class weights or real tokens.
+        weights = [part.terms[0].divisor for part in parts if part.terms]
+    elif all(part.labels is not None for part in parts):
+        weights = [part.labels for part in parts]
+    weights = [weight if part.samples else 0 for weight, part in zip(weights, parts, strict=True)]
+    return weights if any(weights) else [part.samples for part in parts]

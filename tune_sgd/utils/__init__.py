@@ -1,0 +1,1 @@
+"""Helpers that every layer may use. None imports Ray."""
