@@ -11,7 +11,7 @@ from tune_sgd.settings.spec import TrialInfo
 
 
 def needing(*metrics, name="a"):
-    return {"trial": TrialInfo(name, ".", metrics)}
+    return {"trial": TrialInfo(name, ".", dict.fromkeys(metrics))}
 
 
 def test_a_result_has_the_trials_facts(trials):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from tune_sgd.settings.groups import PoolSettings
@@ -17,8 +17,8 @@ class TrialInfo:
 
     id: str = ""
     folder: str = "."
-    #: The keys that every result must have, or Tune ends the sweep.
-    metrics: tuple[str, ...] = ()
+    #: The keys that every result must have, or Tune ends the sweep. Each has its mode, if known.
+    metrics: Mapping[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,13 @@ class _FailsAtFirstCall(PoolTrainable):
         return super()._live_session()
 
 
-def with_defaults(trainable: type[PoolTrainable], scheduler: Any) -> type[PoolTrainable]:
+def with_defaults(
+    trainable: type[PoolTrainable],
+    scheduler: Any,
+    metric: str,
+    mode: str,
+    max_iterations: int | None,
+) -> type[PoolTrainable]:
     # With half the trials diverged, ASHA itself would stop nobody.
     is_asha = isinstance(scheduler, schedulers.ASHAScheduler)
     values = {"coordinator_cpus": 0.0, "stop_on_divergence": is_asha}

@@ -152,7 +152,7 @@ def sweep(
                 _run(
                     store,
                     recorder,
-                    with_defaults(trainable, scheduler),
+                    with_defaults(trainable, scheduler, metric, mode, max_iterations),
                     search_alg=queue,
                     scheduler=scheduler,
                     stop=limit,

@@ -244,7 +244,7 @@ class PoolTrainable(Trainable):
         if (storage := storage_of(self)) is None:
             return TrialInfo(self.trial_id, self.logdir)
         folder = storage.path if storage.filesystem.type_name == "local" else self.logdir
-        return TrialInfo(self.trial_id, folder, storage.sweep_metrics)
+        return TrialInfo(self.trial_id, folder, dict.fromkeys(storage.sweep_metrics))
 
     def _new_launcher(self, spec: RunSpec[TrialSettings], config: dict[str, Any]) -> Launcher:
         if self.trial_resources is None:
