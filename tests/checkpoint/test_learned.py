@@ -251,11 +251,11 @@ def test_a_type_that_cannot_be_rebuilt_is_named(trainer):
         run.load_state_dict(run.state_dict())
 
 
-def test_a_file_is_of_format_2_only_if_it_needs_to_be(trainer):
+def test_every_file_has_the_newest_format(trainer):
     plain = trainer(0, scheduler_creator=lambda o, _: lr_scheduler.StepLR(o, 1), **EACH_BATCH)
     growing = trainer(0, **CLASSES | KINDS["growing buffer"])
     plain.train(2), growing.train(2)
-    assert [run.state_dict()["tune_sgd_format"] for run in (plain, growing)] == [1, 2]
+    assert [run.state_dict()["tune_sgd_format"] for run in (plain, growing)] == [3, 3]
 
 
 SAMPLE = CLASSES | KINDS["growing buffer"] | KINDS["inner optimizer"] | KINDS["loss buffer"]

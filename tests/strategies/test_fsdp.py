@@ -249,7 +249,7 @@ def test_a_checkpoint_goes_on_at_any_worker_count_and_strategy(run, tmp_path, fi
     (trainer := run(**first)).train(3)
     path, saved = trainer.save(tmp_path / "run.pt"), weights(trainer)
     state = torch.load(path, weights_only=True)
-    assert state["tune_sgd_format"] == 1
+    assert state["tune_sgd_format"] == 3
     assert torch.equal(toys.flat_states(state["models"]), saved)
     model = load_model(path, on_meta)
     assert (type(model), model.head.weight) == (Language, model.embedding.weight)

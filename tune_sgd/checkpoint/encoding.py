@@ -98,8 +98,9 @@ def decode(value: Any, like: Any = None) -> Any:
     return value
 
 
-def has_tags(value: Any, kind: str | None = None) -> bool:
-    if _is_tagged(value) and kind in (None, value[1]):
+def has_tags(value: Any, kind: str) -> bool:
+    """Whether an encoded value holds a tagged value of this kind, at any depth."""
+    if _is_tagged(value) and value[1] == kind:
         return True
     parts = [*value, *value.values()] if isinstance(value, dict) else value
     return isinstance(parts, list | tuple | set) and any(has_tags(each, kind) for each in parts)

@@ -9,15 +9,13 @@ from typing import IO, Any
 
 import torch
 
-from tune_sgd.checkpoint import frozen
-from tune_sgd.checkpoint.encoding import has_tags
 from tune_sgd.errors import CheckpointError
 
 FORMAT_KEY = "tune_sgd_format"
 FORMAT_VERSION = 3
 COMMON_FIELDS = ("models", "seed", "config", "config_omitted", "diverged", "metric_keys")
 
-#: What format 2 adds, beside tagged values. A file that needs neither is still of format 1.
+#: The fields that format 2 added. Readers must allow for files that lack them.
 NEWER_FIELDS = ("changed_buffers", "learned", "inference")
 #: The hyperparameters as `split_config` gives them.
 SavedConfig = tuple[dict[str, Any], list[str]]
@@ -26,15 +24,9 @@ SavedConfig = tuple[dict[str, Any], list[str]]
 def common_fields(
     models: list[Any], seed: int, config: SavedConfig, diverged: bool, keys: Collection[str]
 ) -> dict[str, Any]:
+    """The format number, and the fields that every kind of runner writes."""
     values = models, seed, *config, diverged, list(keys)
-    return {FORMAT_KEY: 1, **dict(zip(COMMON_FIELDS, values, strict=True))}
-
-
-def with_lowest_format(state: dict[str, Any]) -> dict[str, Any]:
-    """The state with the lowest format number that describes it, so that most readers take it."""
-    state = {key: value for key, value in state.items() if key not in NEWER_FIELDS or value}
-    is_newer = has_tags(state) or any(key in state for key in NEWER_FIELDS)
-    return state | {FORMAT_KEY: 3 if frozen.is_left_out_of(state) else 2 if is_newer else 1}
+    return {FORMAT_KEY: FORMAT_VERSION, **dict(zip(COMMON_FIELDS, values, strict=True))}
 
 
 def write(state: Mapping[str, Any], target: str | IO[bytes]) -> None:

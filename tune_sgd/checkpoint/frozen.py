@@ -43,13 +43,6 @@ def differing(state: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
     return [name for name, digest in left_out.items() if now.get(name) != digest]
 
 
-def is_left_out_of(value: Any) -> bool:
-    """Whether a checkpoint, or a part of one, lacks any frozen weight."""
-    if isinstance(value, dict):
-        return KEY in value or any(map(is_left_out_of, value.values()))
-    return isinstance(value, list) and any(map(is_left_out_of, value))
-
-
 def _digest(tensor: torch.Tensor) -> int:
     values = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
     return zlib.crc32(values.data, zlib.crc32(f"{tensor.dtype} {tuple(tensor.shape)}".encode()))

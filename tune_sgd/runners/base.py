@@ -93,7 +93,6 @@ class Runner(abc.ABC, Generic[_S]):
         state = self.state_dict(wanted=self.comm.rank == writer)
         if state is None:
             return None
-        state = file.with_lowest_format(state)
         if target is not None and target.is_here():
             file.write(state, target.path)
             return None
@@ -105,7 +104,7 @@ class Runner(abc.ABC, Generic[_S]):
         """As `save`, under strategy="fsdp". Only rank 0 needs to see the `target`."""
         state = self.state_dict(wanted=True)
         assert state is not None
-        saving.write(file.with_lowest_format(state), target.path, self.comm)
+        saving.write(state, target.path, self.comm)
 
     def export(self, beside: SeenFile | None) -> dict[str, bytes]:
         """Has `write_own_format` fill the folder of `beside`, or else returns the files by path."""
