@@ -452,11 +452,11 @@ def test_a_renamed_sweep_goes_on_in_its_new_folder(small_ray, tmp_path, trainabl
 def test_new_and_reused_actors_learn_metrics_and_limit(small_ray, tmp_path, trainable, fixed):
     class Asking(trainable):
         def step(self):
-            return {"score": 1, "other": 1, "told": storage_of(self)[-2:]}
+            return {"score": 1, "other": 1, "told": tuple(storage_of(self).goal)}
 
     options = {"scheduler": tune.schedulers.ASHAScheduler(metric="other", mode="max")}
     analysis = sweeps.run(Asking, tmp_path, 1, num_samples=2, max_concurrent_trials=1, **options)
-    told = (("other",), 1) if fixed else ((), float("inf"))
+    told = ({"other": "max"}, 1) if fixed else ({}, float("inf"))
     assert [each.last_result["told"] for each in analysis.trials] == [told] * 2
 
 
@@ -519,7 +519,7 @@ def only_for_ray(name):
 
 ray.train._internal.session.__getattr__ = only_for_ray
 call = {"space": {"lr": 1}, "path": sys.argv[1], "metric": "val_loss"}
-with pytest.warns(UserWarning, match="differs from what tune_sgd expects.*sweep_metrics"):
+with pytest.warns(UserWarning, match="differs from what tune_sgd expects.*goals"):
     assert len(tune_sgd.sweep(quick(), max_iterations=2, **call).history) == 2
 with pytest.raises(tune_sgd.TuneSGDError, match="cannot go on from its checkpoint, which is kept"):
     tune_sgd.sweep(quick(), max_iterations=3, **call)

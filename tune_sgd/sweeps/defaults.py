@@ -5,6 +5,7 @@ from typing import Any
 from ray.tune import schedulers
 
 from tune_sgd.errors import SettingsError
+from tune_sgd.patches.tune.goals import goal_of_sweep
 from tune_sgd.settings.sources import SettingsSource
 from tune_sgd.trial.trainable import PoolTrainable
 
@@ -29,15 +30,17 @@ class _FailsAtFirstCall(PoolTrainable):
 
 def with_defaults(
     trainable: type[PoolTrainable],
-    scheduler: Any,
+    scheduler: schedulers.TrialScheduler | None,
     metric: str,
     mode: str,
     max_iterations: int | None,
 ) -> type[PoolTrainable]:
+    """A subclass with the settings that `sweep` prefers, and with the sweep's goal."""
     # With half the trials diverged, ASHA itself would stop nobody.
     is_asha = isinstance(scheduler, schedulers.ASHAScheduler)
     values = {"coordinator_cpus": 0.0, "stop_on_divergence": is_asha}
     values |= {k: v for k, v in trainable._bound.values.items() if k not in values or v is not None}
     bound = SettingsSource(trainable._settings_class, values)
-    attributes = {"_bound": bound, "__module__": __name__}
+    goal = goal_of_sweep(scheduler, metric, mode, max_iterations)
+    attributes = {"_bound": bound, "_bound_goal": goal, "__module__": __name__}
     return type(trainable.__name__, (trainable, _FailsAtFirstCall), attributes)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import math
 import os
 import tempfile
 import time
@@ -17,7 +16,12 @@ from ray.tune import PlacementGroupFactory, Trainable
 
 from tune_sgd.errors import SettingsError, warn
 from tune_sgd.patches import tune as patches
-from tune_sgd.patches.tune.storage import quiet_checkpoint_logs, storage_of, undoing_failed_save
+from tune_sgd.patches.tune.storage import (
+    Goal,
+    quiet_checkpoint_logs,
+    storage_of,
+    undoing_failed_save,
+)
 from tune_sgd.pool.capacity import guard_data_tasks
 from tune_sgd.pool.devices import show_gpus
 from tune_sgd.pool.growth import Growth
@@ -56,6 +60,8 @@ class PoolTrainable(Trainable):
     _bound: ClassVar[SettingsSource] = SettingsSource(TrialSettings, {})
     _bound_keys: ClassVar[set[tuple[Any, ...]]] = set()
     _checksums: ClassVar[dict[str, str]] = {}
+    #: Bound by `sweep`. Under plain Tune, the goal comes with the trial's storage.
+    _bound_goal: ClassVar[Goal | None] = None
     #: For a trainable that is built by hand. Under Tune, replicas are actors in its reservation.
     _launcher_class: ClassVar[type[Launcher]] = RayLauncher
 
@@ -163,9 +169,9 @@ class PoolTrainable(Trainable):
 
     def step(self) -> dict[str, Any]:
         """One iteration. Tune calls it."""
-        session, storage = self._live_session(), storage_of(self)
-        last = math.inf if storage is None else storage.last_iteration
-        result = self._growth.iterate(left=last - self.iteration)
+        session = self._live_session()
+        storage = storage_of(self)
+        result = self._growth.iterate(left=self._goal().last_iteration - self.iteration)
         result.update(time_setup_s=session.take_setup_time(), restarts=session.restarts)
         if storage is not None:
             # Result.from_path gives a checkpoint the last row that names it.
@@ -241,10 +247,13 @@ class PoolTrainable(Trainable):
         return self._session
 
     def _trial_facts(self) -> TrialInfo:
-        if (storage := storage_of(self)) is None:
-            return TrialInfo(self.trial_id, self.logdir)
-        folder = storage.path if storage.filesystem.type_name == "local" else self.logdir
-        return TrialInfo(self.trial_id, folder, dict.fromkeys(storage.sweep_metrics))
+        storage = storage_of(self)
+        folder = storage.path if storage and storage.filesystem.type_name == "local" else None
+        return TrialInfo(self.trial_id, folder or self.logdir, self._goal().metrics)
+
+    def _goal(self) -> Goal:
+        storage = storage_of(self)
+        return self._bound_goal or (storage.goal if storage else Goal())
 
     def _new_launcher(self, spec: RunSpec[TrialSettings], config: dict[str, Any]) -> Launcher:
         if self.trial_resources is None:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,15 @@ from ray.tune import Trainable
 
 from tune_sgd.errors import RAY_CHANGED, warn_changed
 from tune_sgd.storage.own_files import names_in, remove_files
+
+
+class Goal(NamedTuple):
+    """What a trial is told of its sweep."""
+
+    #: The keys that Tune looks for in every result. Each has its mode, if that is known.
+    metrics: Mapping[str, str | None] = {}
+    #: The iteration at which Tune will stop the trial at the latest.
+    last_iteration: float = math.inf
 
 
 class Storage(NamedTuple):
@@ -21,10 +30,8 @@ class Storage(NamedTuple):
     #: The folders of the trial's latest checkpoint and of the next.
     last_checkpoint: str
     next_checkpoint: str
-    #: The keys that Tune looks for in every result, as `sweep_metrics.py` noted them.
-    sweep_metrics: tuple[str, ...]
-    #: The iteration at which Tune will stop the trial at the latest, noted there too.
-    last_iteration: float
+    #: As `goals.py` noted it under plain Tune.
+    goal: Goal
 
 
 def storage_of(trainable: Trainable) -> Storage | None:
@@ -34,9 +41,8 @@ def storage_of(trainable: Trainable) -> Storage | None:
             return None
         index, name = storage.current_checkpoint_index, storage._make_checkpoint_dir_name
         names = name(index), name(index + 1)
-        metrics = getattr(storage, "tune_sgd_metrics", ())
-        last = getattr(storage, "tune_sgd_last_iteration", math.inf)
-        return Storage(storage.storage_filesystem, storage.trial_fs_path, *names, metrics, last)
+        goal = Goal(*getattr(storage, "tune_sgd_goal", ()))
+        return Storage(storage.storage_filesystem, storage.trial_fs_path, *names, goal)
     except RAY_CHANGED as error:
         warn_changed("trials keep no history of their own", error)
         return None

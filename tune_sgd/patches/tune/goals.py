@@ -1,0 +1,136 @@
+"""What a sweep aims at: its metrics, their modes and its last iteration.
+
+Tune tells a trainable none of these, and its snapshot lacks the mode. `sweep` binds a `Goal` to its
+trainable. Under `tune.run` and `Tuner`, the workarounds here deliver it.
+"""
+
+import inspect
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from ray import tune
+from ray.tune import schedulers
+from ray.tune.execution.tune_controller import TuneController
+from ray.tune.experiment import Trial
+from ray.tune.result import AUTO_RESULT_KEYS, DEFAULT_METRIC, TRAINING_ITERATION
+from ray.tune.stopper import CombinedStopper, MaximumIterationStopper
+
+from tune_sgd.errors import RAY_CHANGED, warn_changed
+from tune_sgd.patches.tune.base import CONTROLLER, Around, workaround
+from tune_sgd.patches.tune.storage import Goal
+from tune_sgd.storage.history import GOAL_KEY
+
+#: A metric's name and its mode. Either may be unknown.
+_Ranking = tuple[str | None, str | None]
+_NOT_THE_USERS = {DEFAULT_METRIC, *AUTO_RESULT_KEYS}
+_WITH_MODE = (
+    schedulers.ASHAScheduler,
+    schedulers.HyperBandScheduler,
+    schedulers.MedianStoppingRule,
+    schedulers.PopulationBasedTraining,
+)
+
+
+def goal_of_sweep(
+    scheduler: schedulers.TrialScheduler | None, metric: str, mode: str, limit: int | None
+) -> Goal:
+    """The goal of `sweep`'s arguments, together with the scheduler's own metric and `max_t`."""
+    try:
+        return _goal([(metric, mode), _ranking(scheduler)], [limit, most_iterations(scheduler)])
+    except RAY_CHANGED as error:
+        warn_changed("a report that lacks the scheduler's metric ends the sweep", error)
+        return _goal([(metric, mode)], [limit])
+
+
+def scheduler_mode(scheduler: Any) -> str | None:
+    """None if the scheduler ranks nothing, or has not been given a mode yet."""
+    if isinstance(scheduler, schedulers.ResourceChangingScheduler):
+        return scheduler_mode(scheduler._base_scheduler)
+    if isinstance(scheduler, _WITH_MODE):
+        return scheduler._mode
+    return getattr(scheduler, "_mode", None)  # A user's scheduler may follow Tune's habit.
+
+
+def most_iterations(scheduler: Any) -> int | None:
+    """ASHA's `max_t`. None for another scheduler, or if it counts something else."""
+    is_asha = isinstance(scheduler, schedulers.ASHAScheduler)
+    return scheduler._max_t if is_asha and scheduler._time_attr == TRAINING_ITERATION else None
+
+
+@workaround(CONTROLLER, "_schedule_trial_actor")
+def tell_new_actor(controller: TuneController, trial: Trial) -> Around:
+    _tell(controller, trial)
+    yield None
+
+
+@workaround(CONTROLLER, "_schedule_trial_reset")
+def tell_reused_actor(controller: TuneController, trial: Trial, *_: Any, **__: Any) -> Around:
+    _tell(controller, trial)
+    yield None
+
+
+@workaround(CONTROLLER, "save_to_dir")
+def store_mode(controller: TuneController) -> Around:
+    # Tune's snapshot holds the controller's attributes, and a restore brings them back.
+    if not getattr(controller, GOAL_KEY, None):
+        known = (ranking for ranking in _rankings(controller) if ranking[1])
+        setattr(controller, GOAL_KEY, next(map(list, known), None))
+    yield None
+
+
+def _tell(controller: TuneController, trial: Any) -> None:
+    """A trial's storage is the one thing that Tune sends to the actor beside the config."""
+    limits = [
+        trial.stopping_criterion.get(TRAINING_ITERATION),
+        most_iterations(controller.scheduler_alg),
+        *_limits_of(controller._stopper),
+    ]
+    # A plain tuple, since Tune's snapshot pickles the storage.
+    trial.storage.tune_sgd_goal = tuple(_goal(_rankings(controller), limits))
+
+
+def _goal(rankings: Iterable[_Ranking], limits: Iterable[float | None]) -> Goal:
+    """If several rank by one metric, the first that has a mode decides."""
+    modes: dict[str, str | None] = {}
+    for metric, mode in rankings:
+        if metric and metric not in _NOT_THE_USERS:
+            modes[metric] = modes.get(metric) or (mode if mode in ("min", "max") else None)
+    return Goal(modes, min(filter(None, limits), default=math.inf))
+
+
+def _ranking(scheduler: schedulers.TrialScheduler | None) -> _Ranking:
+    return (scheduler.metric if scheduler else None), scheduler_mode(scheduler)
+
+
+def _rankings(controller: TuneController) -> list[_Ranking]:
+    """The rankings of the run, of the run that it resumes, of the scheduler and of the searcher."""
+    scheduler = controller.scheduler_alg
+    rankings = [
+        (controller._metric or scheduler.metric, _mode_of_run()),
+        getattr(controller, GOAL_KEY, None) or (None, None),
+        _ranking(scheduler),
+    ]
+    searcher = controller.search_alg
+    while getattr(searcher, "searcher", None) is not None:  # As inside a ConcurrencyLimiter.
+        searcher = searcher.searcher
+    metric = searcher.metric
+    mode = getattr(searcher, "mode", None)
+    if isinstance(metric, list | tuple):
+        return [*rankings, *zip(metric, mode or [None] * len(metric), strict=False)]
+    return [*rankings, (metric, mode)]
+
+
+def _mode_of_run() -> str | None:
+    """Reads `tune.run`'s frame, since under the default scheduler no object keeps its mode."""
+    code = inspect.unwrap(tune.run).__code__
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return frame.f_locals["mode"] if frame else None
+
+
+def _limits_of(stopper: tune.Stopper) -> list[int]:
+    if isinstance(stopper, CombinedStopper):
+        return [limit for each in stopper._stoppers for limit in _limits_of(each)]
+    return [stopper._max_iter] if isinstance(stopper, MaximumIterationStopper) else []
