@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch.backends import opt_einsum
 from torch.utils.data import TensorDataset
 
 from tests import toys
@@ -94,6 +95,8 @@ def read_switches():
         backends.cuda.flash_sdp_enabled(),
         backends.mkldnn.enabled,
         backends.mha.get_fastpath_enabled(),
+        opt_einsum.strategy,
+        torch.is_autocast_enabled("cpu"),
         torch._dynamo.config.suppress_errors,
         torch.utils.deterministic.fill_uninitialized_memory,
     )
@@ -113,6 +116,8 @@ def flip_switches():
     backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     backends.cuda.enable_flash_sdp(False)
     backends.mha.set_fastpath_enabled(False)
+    opt_einsum.strategy = "greedy"
+    torch.set_autocast_enabled("cpu", True)
     torch._dynamo.config.suppress_errors = True
     torch.utils.deterministic.fill_uninitialized_memory = False
 
