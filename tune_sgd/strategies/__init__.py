@@ -1,4 +1,4 @@
-"""From one rank's loss to new weights on every rank."""
+"""Strategies: the ways from each rank's loss to the same new weights on every rank."""
 
 from collections.abc import Sequence
 
@@ -14,12 +14,13 @@ from tune_sgd.strategies.parameter_server import ParameterServerStrategy
 def choose_strategy(
     models: Sequence[nn.Module], ranks: int, settings: StrategySettings, user_steps: bool
 ) -> type[Strategy]:
+    """`user_steps` says that an operator may call `backward()` itself."""
     if ranks == 1:
         return Strategy
     if settings.strategy == "ps":
         return ParameterServerStrategy
     if settings.strategy == "fsdp":
-        # Only here, since the import takes time.
+        # Imported late, because torch's FSDP is slow to import.
         from tune_sgd.strategies.fsdp.strategy import FSDPStrategy
 
         return FSDPStrategy

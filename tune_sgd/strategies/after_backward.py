@@ -1,7 +1,7 @@
-"""The strategy for a loop of the user's: it averages whatever each backward pass has reached.
+"""The strategy for a user's own loop: it averages whichever gradients a backward pass produced.
 
-DDP needs to know the parameters and the forward passes in advance. This needs neither, so several
-models, frozen parts and skipped branches work as written. It overlaps no exchange with the pass.
+DDP must know the parameters and the forward passes in advance. This strategy need not, so several
+models, frozen parts and skipped branches work. In return, the exchange never overlaps the pass.
 """
 
 import functools
@@ -18,7 +18,7 @@ from tune_sgd.strategies.base import Strategy
 from tune_sgd.utils.timeline import Timeline
 
 _NONE, _DENSE, _SPARSE = range(3)
-#: As large as DDP's.
+#: The size of DDP's buckets.
 _BUCKET_BYTES = 25 << 20
 Gradients = list[torch.Tensor | None]
 
@@ -29,9 +29,11 @@ def kinds_of(gradients: Gradients) -> bytes:
 
 
 class AfterBackwardStrategy(Strategy):
+    """Starts with no model or optimizer. The runner adds them as the loop prepares them."""
+
     def __init__(self, comm: Communicator, timeline: Timeline) -> None:
         super().__init__([], comm, StrategySettings(), timeline)
-        #: Frozen ones too, since the loop may thaw them.
+        #: All parameters, even frozen ones, since the loop may unfreeze them.
         self.parameters: list[torch.Tensor] = []
         #: Whether the gradients may hold a part that has not been averaged.
         self.is_unsynced = False
@@ -43,14 +45,15 @@ class AfterBackwardStrategy(Strategy):
         self._intercept_step(len(self.optimizers) - 1, optimizer)
 
     def follow_optimizers(self) -> None:
-        loose, known = self.loose_parameters(), set(self._loose)
+        loose = self.loose_parameters()
+        known = set(self._loose)
         self.comm.broadcast([parameter for parameter in loose if parameter not in known])
         self._loose = loose
         self.parameters = [*torch.nn.ModuleList(self.models).parameters(), *loose]
         self._buckets.cache_clear()
 
     def isolated(self, backward: Callable[[], None]) -> Gradients:
-        """Runs a backward pass, and returns its gradients in place of adding them."""
+        """Runs a backward pass and returns its gradients, leaving each `.grad` as it was."""
         parameters = self.parameters
         earlier = [(p, p.grad) for p in parameters if p.grad is not None]
         for parameter, _ in earlier:
@@ -64,7 +67,7 @@ class AfterBackwardStrategy(Strategy):
         return fresh
 
     def add_averaged(self, fresh: Gradients, share: float, kinds: Sequence[bytes]) -> None:
-        """Collective. Adds the ranks' weighted sum. `kinds` has each rank's `kinds_of(fresh)`."""
+        """Collective. Adds the ranks' weighted sum to `.grad`. `kinds` is each one's `kinds_of`."""
         if self.is_unsynced:
             self.add_unsynced(fresh, share)
             self.sync()
@@ -74,14 +77,14 @@ class AfterBackwardStrategy(Strategy):
                 _accumulate(parameter, total)
 
     def add_unsynced(self, fresh: Gradients, share: float) -> None:
-        """Adds them on this rank alone, so that the ranks' plain mean is the weighted sum."""
+        """Adds `fresh` to this rank's `.grad` only, scaled so that `sync` gives a weighted sum."""
         for parameter, gradient in zip(self.parameters, fresh, strict=True):
             if gradient is not None:
                 _accumulate(parameter, weigh(gradient, share * self.comm.size, out=gradient))
         self.is_unsynced = True
 
     def sync(self) -> None:
-        """Collective. Averages the gradients as they stand."""
+        """Collective. Replaces each `.grad` by its plain mean over the ranks."""
         own: Gradients = [parameter.grad for parameter in self.parameters]
         totals = self._sum(own, 1 / self.comm.size, self.comm.gather(kinds_of(own)))
         for parameter, total in zip(self.parameters, totals, strict=True):
@@ -89,15 +92,17 @@ class AfterBackwardStrategy(Strategy):
         self.is_unsynced = False
 
     def _sum(self, own: Gradients, share: float, kinds: Sequence[bytes]) -> Gradients:
-        """The weighted sums, written over this rank's gradients. One that it lacks counts as 0."""
-        wanted, totals = kinds[0], list(own)
+        """Overwrites `own` with the weighted sums. A gradient that a rank lacks counts as 0."""
+        wanted = kinds[0]
+        totals = list(own)
         if len(set(kinds)) > 1:
             wanted = bytes(map(max, *kinds))
         for places, spare in self._buckets(wanted):
             parts = []
             for place in places:
                 if (part := totals[place]) is None:
-                    part = totals[place] = torch.zeros_like(self.parameters[place])
+                    part = torch.zeros_like(self.parameters[place])
+                    totals[place] = part
                 parts.append(part)
             if spare is None:
                 if work := self.comm.weighted_sum(parts[0].view(-1), share):
@@ -106,22 +111,26 @@ class AfterBackwardStrategy(Strategy):
                 torch._foreach_copy_(parts, list(sums))
         if _SPARSE in wanted:
             for place in (place for place, kind in enumerate(wanted) if kind == _SPARSE):
-                totals[place] = self._sparse_sum(own[place], share, self.parameters[place].device)
+                totals[place] = self._sparse_sum(own[place], share).to(
+                    self.parameters[place].device
+                )
         return totals
 
-    def _sparse_sum(self, own: torch.Tensor | None, share: float, device: torch.device) -> Any:
+    def _sparse_sum(self, own: torch.Tensor | None, share: float) -> torch.Tensor:
         part = None if own is None else weigh(own, share, out=own).cpu()
-        parts = [each for each in self.comm.gather(part) if each is not None]
-        return functools.reduce(_added, parts).to(device)
+        parts: list[torch.Tensor] = [each for each in self.comm.gather(part) if each is not None]
+        return functools.reduce(_added, parts)
 
     def _lay_out(self, wanted: bytes) -> list[tuple[list[int], Packed | None]]:
-        """The places of each bucket's parameters, and room to pack them in, if that is needed."""
+        """Each bucket's indexes into `parameters`, and a buffer if its gradients need packing."""
         place_of = {p: n for n, p in enumerate(self.parameters) if wanted[n] == _DENSE}
         buckets: list[tuple[list[int], Packed | None]] = []
         for bucket in batches_of_one_kind([*place_of], self.comm.round_bytes or _BUCKET_BYTES):
-            first, spare = bucket[0], None
+            first = bucket[0]
+            spare = None
             if len(bucket) > 1 or not first.is_contiguous():
-                packing, kind = Packing(bucket, first.dtype), (first.dtype, first.device)
+                packing = Packing(bucket, first.dtype)
+                kind = first.dtype, first.device
                 if len(self._spares.get(kind, ())) < packing.length:
                     self._spares[kind] = first.new_empty(packing.length)
                 spare = Packed(packing, self._spares[kind][: packing.length])
@@ -129,7 +138,7 @@ class AfterBackwardStrategy(Strategy):
         return buckets
 
     def _user_step(self, optimizer: Optimizer, step: Any, *args: Any, **kwargs: Any) -> Any:
-        # Precision and clipping are the loop's own business.
+        # The user's loop handles precision and clipping itself.
         return step(*args, **kwargs)
 
 

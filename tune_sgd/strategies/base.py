@@ -30,28 +30,25 @@ class Strategy:
     models and optimizers keep the settings in force.
     """
 
-    #: Whether each rank holds only a part of the weights, so that all take part in a save.
+    #: Whether each rank holds only a part of the weights, so that saving needs all ranks.
     is_sharded = False
 
     def __init__(
         self, models: Models, comm: Communicator, settings: StrategySettings, timeline: Timeline
     ) -> None:
         self.models = list(models)
-        # Before a subclass lists their parameters, which this replaces.
-        for model in () if self.is_sharded else self.models:
-            meta_init.materialize(model)
         self.optimizers: list[Optimizer] = []
         self.comm = comm
         self.settings = settings
         self.timeline = timeline
         self.precision = Precision(settings.precision, comm.device)
-        #: How much this rank's gradient counts in the current step.
+        #: The weight of this rank's gradient in the current step: its fraction of the batch.
         self.share = 1.0
         #: What a managed step's loss is multiplied by before its backward pass.
         self.loss_factor = 1.0
         #: True from `begin_step` to `end_step`.
         self.in_step = False
-        #: True inside `managed_step`, where the hooks for the user's own steps stand aside.
+        #: True inside `managed_step`, where the hooks for the user's own steps do nothing.
         self.managing = False
         self.has_managed = False
         #: Whether the user's own code makes steps, and so may carry gradients from one to the next.
@@ -64,10 +61,10 @@ class Strategy:
         #: The optimizers' parameters that are in no model, such as a loss's own.
         self._loose: list[torch.Tensor] = []
         self.operator_name = "the user's code"
-        #: The setting. If it is off, `built` has the digests of each model's first weights.
+        #: If False, checkpoints leave out the frozen weights whose digests are still as `built`.
         self.checkpoint_frozen = True
         self.built: dict[nn.Module, frozen.Digests] = {}
-        #: The setting.
+        #: Module classes, or their names, that FSDP shards one at a time.
         self.fsdp_wrap: Sequence[type | str] = ()
 
     def set_up_models(self) -> None:
@@ -75,7 +72,7 @@ class Strategy:
         self.place(self.models)
 
     def place(self, models: Models) -> None:
-        """Collective. Gives these models a device and rank 0's weights."""
+        """Collective. Moves the models to this rank's device, and gives them rank 0's weights."""
         for model in models:
             meta_init.materialize(model)
         alike = set()
@@ -95,7 +92,7 @@ class Strategy:
         self.buffers = Buffers(self.models)
 
     def follow_optimizers(self) -> None:
-        """Collective. Keeps up with the optimizers and parameters that an operator has added."""
+        """Collective. Registers the optimizers and parameters added since the last call."""
         for index, optimizer in enumerate(self.optimizers):
             if optimizer not in self._intercepted:
                 self._intercepted.append(optimizer)
@@ -105,17 +102,16 @@ class Strategy:
             self.comm.broadcast(new)
             self._loose += new
             for parameter in new if self.comm.size > 1 else ():
-                trains = parameter.requires_grad
-                parameter.requires_grad_(True).register_hook(self._average_for_user)
-                parameter.requires_grad_(trains)
+                hook_gradient(parameter, self._average_for_user)
 
     def loose_parameters(self) -> list[torch.Tensor]:
+        """The parameters that an optimizer trains but no model holds."""
         inside = {parameter for model in self.models for parameter in model.parameters()}
         trained = dict.fromkeys(p for each in self.optimizers for p in parameters_of(each))
         return [parameter for parameter in trained if parameter not in inside]
 
     def with_pending_gradients(self, parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        """Those whose gradients a later step may read."""
+        """The parameters whose gradients a later step may read, so that a checkpoint needs them."""
         return [p for p in parameters if self.keeps_gradients and p.grad is not None]
 
     def watch_user_steps(self, operator_name: str, micro_batches: bool) -> None:
@@ -123,11 +119,11 @@ class Strategy:
         self.operator_name = operator_name
 
     def attach(self, comm: Communicator) -> None:
-        """Goes on in a new group of the same ranks."""
+        """Switches to a new process group of the same ranks."""
         self.comm = comm
 
     def detach(self) -> None:
-        """Lets go of the torch.distributed group, so that destroying it closes its sockets."""
+        """Drops all references to the process group, so that destroying it closes its sockets."""
 
     def begin_step(self, share: float) -> None:
         self.share = share
@@ -137,19 +133,17 @@ class Strategy:
         self.in_step = False
 
     def padding_passes(self, passes: int) -> int:
-        """Collective. How many backward passes this rank must add to its own, at a share of 0."""
+        """Collective. How many passes of weight 0 this rank needs to keep up with the others."""
         return 0
 
     def managed_step(self, learn: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
-        """Clears the gradients, has `learn(*args)` call `backward`, and updates the weights.
-
-        Returns the loss from `learn`.
-        """
+        """Clears the gradients, calls `learn(*args)` for a backward pass and a loss, and steps."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     parameter.grad = None
-        self.managing = self.has_managed = True
+        self.managing = True
+        self.has_managed = True
         try:
             loss = learn(*args)
             with self.precision.autocast(False):
@@ -159,17 +153,19 @@ class Strategy:
             self.managing = False
 
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
-        """Adds the gradient of `loss`. Only the `last` of a step may start an exchange."""
-        precision, loss = self.precision, loss if self.loss_factor == 1 else loss * self.loss_factor
+        """Adds the gradient of `loss`. Only a step's `last` pass may start an exchange."""
+        precision = self.precision
+        if self.loss_factor != 1:
+            loss = loss * self.loss_factor
         with self.timeline.span("backward"), precision.autocast(False):
             (precision.scaler.scale(loss) if precision.scales_loss else loss).backward()
 
     def model_states(self, wanted: bool) -> list[dict[str, Any]]:
-        """Call it on every rank. Where it is `wanted`, it gives each whole `state_dict()`."""
+        """Each model's weights for a checkpoint, or an empty list if they are not `wanted`."""
         return [weights.weights_of(model, self.built.get(model)) for model in self.models if wanted]
 
     def states_of_copies(self, copies: Models, originals: Models) -> list[dict[str, Any]]:
-        """As `model_states`, for modules that will be loaded into what built the `originals`."""
+        """As `model_states`, for copies of the `originals`, such as their moving averages."""
         built = itertools.chain(map(self.built.get, originals), itertools.repeat(None))
         return list(map(weights.weights_of, copies, built))
 
@@ -213,7 +209,7 @@ class Strategy:
         return self.comm.total(gradient.to_dense(), self.share)
 
     def _intercept_step(self, index: int, optimizer: Optimizer) -> None:
-        # Not torch's step hooks: wrappers often lack them, and a subclass may run them twice.
+        # torch's step hooks will not do: wrappers often lack them, and subclasses run them twice.
         original = optimizer.step
 
         @functools.wraps(original)
@@ -227,24 +223,21 @@ class Strategy:
             self.after_update(index)
             return result
 
-        # Keeps a scheduler that is built later from wrapping it again.
+        # Keeps a scheduler that is built later from wrapping `step` again.
         step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
         optimizer.step = step  # type: ignore[method-assign]
 
     def _user_step(self, optimizer: Optimizer, step: Any, *args: Any, **kwargs: Any) -> Any:
-        """An `optimizer.step()` that the operator calls: clipped, and outside autocast."""
+        """Runs an `optimizer.step()` that the operator called, with clipping and no autocast."""
         self.precision.check_user_step()
-        most, in_autocast = (
-            self.settings.max_grad_norm,
-            torch.is_autocast_enabled(self.comm.device.type),
-        )
+        max_norm = self.settings.max_grad_norm
+        in_autocast = torch.is_autocast_enabled(self.comm.device.type)
         closure: Any = kwargs.get("closure", args[0] if args else None)
 
         def clipping_closure(*args: Any, **kwargs: Any) -> Any:
             with self.precision.autocast(in_autocast):
                 loss = closure(*args, **kwargs)
-            if most is not None:
-                clip_inside_step(optimizer, most)
+            clip_inside_step(optimizer, max_norm)
             return loss
 
         if callable(closure) and "closure" in kwargs:
@@ -252,8 +245,7 @@ class Strategy:
         elif callable(closure):
             args = (clipping_closure, *args[1:])
         with self.precision.autocast(False):
-            if most is not None:
-                clip_inside_step(optimizer, most)
+            clip_inside_step(optimizer, max_norm)
             return step(*args, **kwargs)
 
 
@@ -265,7 +257,14 @@ def _has_gradients(optimizer: Optimizer) -> bool:
     return False
 
 
-def unused_parameters_error(models: Sequence[nn.Module]) -> SettingsError:
+def hook_gradient(parameter: torch.Tensor, hook: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """As `register_hook`, but also for a frozen parameter, which may be unfrozen later."""
+    trains = parameter.requires_grad
+    parameter.requires_grad_(True).register_hook(hook)
+    parameter.requires_grad_(trains)
+
+
+def unused_parameters_error(models: Models) -> SettingsError:
     named = (pair for model in models for pair in model.named_parameters())
     names = [name for name, p in named if p.requires_grad and p.grad is None]
     return SettingsError(

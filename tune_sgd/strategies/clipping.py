@@ -18,14 +18,16 @@ def clip(optimizers: Sequence[Optimizer], max_norm: float) -> None:
     nn.utils.clip_grad_norm_(parameters, max_norm)
 
 
-def clip_inside_step(optimizer: Optimizer, max_norm: float) -> None:
+def clip_inside_step(optimizer: Optimizer, max_norm: float | None) -> None:
+    if max_norm is None:
+        return
     # A fused optimizer unscales inside its step, so its gradients are still scaled.
     scale = getattr(optimizer, "grad_scale", None)
     clip([optimizer], max_norm if scale is None else max_norm * float(scale))
 
 
 def own_norm(shards: Sequence[torch.Tensor], comm: Communicator, order: float = 2) -> torch.Tensor:
-    """Of these shards' gradients, on the device. torch gives 0 on the CPU if there are none."""
+    """The norm of these shards' gradients, on the rank's device even if there are none."""
     norm = nn.utils.get_total_norm([s.grad for s in shards if s.grad is not None], order)
     return norm.to(comm.device, non_blocking=True)
 

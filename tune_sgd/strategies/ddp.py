@@ -17,8 +17,8 @@ from tune_sgd.errors import SettingsError
 from tune_sgd.strategies.base import Strategy, unused_parameters_error
 
 _KEYWORDS = inspect.signature(DistributedDataParallel).parameters
-#: The ranks keep their weights and buffers alike without DDP. In torch 2.6 it always broadcasts
-#: them as it is built, which changes nothing.
+#: `replication` keeps the ranks' weights and buffers alike, so DDP need not broadcast them. In
+#: torch 2.6 it always does so when it is built, which changes nothing.
 _NO_BROADCASTS = {
     "forward_sync_buffers" if "forward_sync_buffers" in _KEYWORDS else "broadcast_buffers": False,
     **({"init_sync": False} if "init_sync" in _KEYWORDS else {}),
@@ -26,7 +26,7 @@ _NO_BROADCASTS = {
 
 
 class _PassThrough(nn.Module):
-    """Holds a model's parameters and hands back its input.
+    """Holds a model's parameters and returns its input unchanged.
 
     DDP wraps this instead of the model, so operators see the same bare model at any worker count.
     Passing a result through it "arms" DDP: the next backward pass will exchange gradients.
@@ -53,9 +53,9 @@ class _Reducer:
         self._ddp: DistributedDataParallel | None = None
 
     def refresh(self) -> None:
-        """Builds DDP, and builds it again when parameters were frozen or thawed."""
+        """Builds DDP, or rebuilds it if parameters were frozen or unfrozen."""
         trainable = [parameter.requires_grad for parameter in self._parameters]
-        # A wholly frozen model needs no new DDP: GANs freeze and thaw one in every step.
+        # A wholly frozen model needs no new DDP: GANs freeze and unfreeze one in every step.
         if trainable == self._trainable or not any(trainable):
             return
         self.drop()
@@ -65,7 +65,7 @@ class _Reducer:
             options["bucket_cap_mb"] = settings.grad_shard_bytes / 2**20
         options["find_unused_parameters"] = settings.find_unused_parameters
         self._ddp = DistributedDataParallel(_PassThrough(self._model), **options)
-        self._ddp.register_comm_hook(self, _exchange)
+        self._ddp.register_comm_hook(self, _Reducer.exchange)
         self._trainable = trainable
 
     @property
@@ -73,7 +73,7 @@ class _Reducer:
         return self.armed and not self._misses_parameters()
 
     def _misses_parameters(self) -> bool:
-        """Whether one was thawed since DDP was built, as may happen in the middle of a step."""
+        """Whether a parameter was unfrozen since DDP was built, which can happen within a step."""
         pairs = zip(self._parameters, self._trainable, strict=True)
         return any(parameter.requires_grad and not known for parameter, known in pairs)
 
@@ -84,14 +84,14 @@ class _Reducer:
         self.armed = False
 
     def forward_context(self) -> contextlib.AbstractContextManager[None]:
-        """In this, torch.compile splits its graph at DDP's buckets, as in DDP's own forward.
+        """Makes torch.compile split its graph at DDP's buckets, as it does in DDP's own forward.
 
         One whole graph would give all gradients at its end, and leave no exchange to overlap.
         """
-        inside = getattr(self._ddp, "_inside_ddp_forward", contextlib.nullcontext)
-        return inside()
+        return getattr(self._ddp, "_inside_ddp_forward", contextlib.nullcontext)()
 
     def arm(self, result: Any = None) -> Any:
+        """Makes the next backward pass exchange gradients. Use the `result` that it returns."""
         if not any(parameter.requires_grad for parameter in self._parameters):
             self.armed = False
             return result
@@ -115,10 +115,6 @@ class _Reducer:
         return _completed(gradients)
 
 
-def _exchange(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    return state.exchange(bucket)  # type: ignore[no-any-return]
-
-
 def exchange_evenly(model: DistributedDataParallel, comm: Communicator) -> None:
     """Makes a DDP that a framework built average its gradients through `comm`."""
 
@@ -127,7 +123,7 @@ def exchange_evenly(model: DistributedDataParallel, comm: Communicator) -> None:
             work.wait()
         return _completed(bucket.buffer())
 
-    # DDP takes one hook, and one that is there already stays.
+    # DDP raises if it has a hook already. That hook then stays.
     with contextlib.suppress(RuntimeError):
         model.register_comm_hook(None, average)
 
@@ -141,8 +137,8 @@ def _completed(value: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
 class DDPStrategy(Strategy):
     """Every rank gets the averaged gradient from `backward()`, and makes the whole update."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def set_up_models(self) -> None:
+        super().set_up_models()
         self._reducers = [_Reducer(nn.ModuleList(self.models), self)]
         self._arms_early = False
         self._step_contexts = contextlib.ExitStack()
@@ -154,7 +150,7 @@ class DDPStrategy(Strategy):
 
     def watch_user_steps(self, operator_name: str, micro_batches: bool) -> None:
         super().watch_user_steps(operator_name, micro_batches)
-        # Such a step may train one model at a time.
+        # The user's step may train one model at a time, so each model gets a DDP of its own.
         _refuse_shared_parameters(self.models)
         self._reducers = [_Reducer(model, self) for model in self.models]
         for model, reducer in zip(self.models, self._reducers, strict=True):
@@ -170,7 +166,7 @@ class DDPStrategy(Strategy):
             reducer.refresh()
             if self._arms_early:
                 reducer.arm()
-        if self.comm.backend != "shm":  # Its exchange overlaps nothing.
+        if self.comm.backend != "shm":  # Shared memory's exchange never overlaps the pass.
             self._step_contexts.enter_context(self._reducers[0].forward_context())
 
     def end_step(self) -> None:

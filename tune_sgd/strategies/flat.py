@@ -1,14 +1,14 @@
 """strategy="ddp" for a model that fits in one bucket: one sum after the backward pass.
 
-DDP would have nothing to overlap with that pass, and its bookkeeping shows in so small a step.
+With one bucket DDP has nothing to overlap, and its bookkeeping measurably slows so small a step.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
+from tune_sgd.distributed.communicator import batches_of_one_kind
 from tune_sgd.distributed.packing import Packed, Packing
 from tune_sgd.errors import SettingsError
 from tune_sgd.settings.groups import StrategySettings
@@ -29,12 +29,9 @@ def fits_one_bucket(models: Sequence[nn.Module], settings: StrategySettings) -> 
 class FlatAllReduceStrategy(Strategy):
     """For managed steps only, since it sets no hook that would see the user's `backward()`."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._parameters: list[nn.Parameter] = []
-        self._trainable: list[bool] = []
-        #: The parameters of each dtype, and room for their gradients.
-        self._buckets: list[tuple[list[nn.Parameter], Packed]] = []
+    def set_up_models(self) -> None:
+        super().set_up_models()
+        self._buckets: list[tuple[list[torch.Tensor], Packed]] = []
 
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         super().backward(loss, last)
@@ -46,7 +43,7 @@ class FlatAllReduceStrategy(Strategy):
             for parameters, spare in self._buckets:
                 self._exchange(parameters, spare)
 
-    def _exchange(self, parameters: list[nn.Parameter], spare: Packed) -> None:
+    def _exchange(self, parameters: list[torch.Tensor], spare: Packed) -> None:
         gradients = []
         for parameter in parameters:
             if (gradient := parameter.grad) is None:
@@ -63,11 +60,11 @@ class FlatAllReduceStrategy(Strategy):
                 parameter.grad = average
 
     def _lay_out(self) -> None:
+        """Makes a bucket for each dtype: its trainable parameters, and room for their gradients."""
         self._parameters = list(nn.ModuleList(self.models).parameters())
-        self._trainable = [parameter.requires_grad for parameter in self._parameters]
+        self._trainable: list[bool] = [parameter.requires_grad for parameter in self._parameters]
         trainable = [parameter for parameter in self._parameters if parameter.requires_grad]
         self._buckets = []
-        for dtype in dict.fromkeys(parameter.dtype for parameter in trainable):
-            alike = [parameter for parameter in trainable if parameter.dtype == dtype]
-            packing = Packing(alike, dtype)
+        for alike in batches_of_one_kind(trainable, _MOST_BYTES):
+            packing = Packing(alike, alike[0].dtype)
             self._buckets.append((alike, Packed(packing, alike[0].new_empty(packing.length))))

@@ -12,21 +12,22 @@ from torch import optim
 from tune_sgd.errors import SettingsError
 from tune_sgd.strategies.base import Strategy, unused_parameters_error
 from tune_sgd.strategies.clipping import clip_shards, own_norm, parameters_of
-from tune_sgd.strategies.shards import Exchange, Part, flattened, split_into_rounds
+from tune_sgd.strategies.shards import Exchange, ShardPart, flattened, split_into_rounds
 
 DEFAULT_SHARD_BYTES = 8 << 20
 
-#: These update each element on its own, so updating a slice gives the slice of the update.
+#: Optimizers that update each element on its own, so that they can update a slice alone.
 ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop, optim.ASGD),
 )
-#: Their state that has one value for a whole parameter.
+ANY_ELEMENTWISE = f"one of {', '.join(kind.__name__ for kind in ELEMENTWISE)}"
+#: The keys of their state that have one value for a whole parameter.
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
 
-#: Of each optimizer, the state of the parts that one rank serves.
-_PartStates = list[dict[Part, dict[str, Any]]]
-#: Of each group of each optimizer, its parameters' identities, addresses and trainability.
+#: For each optimizer, the state of the parts that one rank updates.
+_PartStates = list[dict[ShardPart, dict[str, Any]]]
+#: For each parameter group, its parameters' ids, addresses and `requires_grad`.
 _Survey = list[list[tuple[int, int, bool]]]
 
 
@@ -37,8 +38,7 @@ class ParameterServerStrategy(Strategy):
         super().set_up_optimizers(optimizers)
         for optimizer in self.optimizers:
             if type(optimizer) not in ELEMENTWISE:
-                names = ", ".join(kind.__name__ for kind in ELEMENTWISE)
-                raise _refusal(f"the optimizer {type(optimizer).__name__}", f"one of {names}")
+                raise _refusal(f"the optimizer {type(optimizer).__name__}", ANY_ELEMENTWISE)
         # Under fp16, an extra gradient for each optimizer. It is not finite on any rank if a
         # shard overflowed on any, so that all scalers skip the step together.
         self._sentinels = [torch.zeros(1, device=self.comm.device) for _ in self.optimizers]
@@ -67,7 +67,13 @@ class ParameterServerStrategy(Strategy):
         self._shard_states()
 
     def _update(self) -> None:
-        self._refuse_step_hooks()
+        for optimizer in self.optimizers:
+            # A hook would run while each rank has updated only its own shards.
+            if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+                raise _refusal(
+                    "an optimizer with a step hook",
+                    "an operator whose train_batch does that work after calling the default",
+                )
         if self._survey() != self._surveyed:
             self._follow_parameters()
         with self.timeline.span("exchange"):
@@ -84,15 +90,6 @@ class ParameterServerStrategy(Strategy):
             "an operator that overrides only compute_loss",
         )
 
-    def _refuse_step_hooks(self) -> None:
-        """A hook would run while each rank has updated only its own shards."""
-        for optimizer in self.optimizers:
-            if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-                raise _refusal(
-                    "an optimizer with a step hook",
-                    "an operator whose train_batch does that work after calling the default",
-                )
-
     def _lay_out(self) -> None:
         """Shards the parameters. The optimizers' states are whole before, and sharded after."""
         owners = [(p, each) for each in self.optimizers for p in parameters_of(each)]
@@ -103,7 +100,7 @@ class ParameterServerStrategy(Strategy):
         self._numbers = {parameter: number for number, parameter in enumerate(self._parameters)}
         self._surveyed: _Survey | None = None
         self._exchanges: list[Exchange] = []
-        self._gradients: dict[Part, torch.Tensor] = {}
+        self._gradients: dict[ShardPart, torch.Tensor] = {}
         most_bytes = self.settings.grad_shard_bytes or DEFAULT_SHARD_BYTES
         most_bytes = min(most_bytes, (self.comm.round_bytes or 2**62) // self.comm.size)
         for dtype in dict.fromkeys(parameter.dtype for parameter in self._parameters):
@@ -167,7 +164,7 @@ class ParameterServerStrategy(Strategy):
         return [[(id(p), p.data_ptr(), p.requires_grad) for p in group] for group in groups]
 
     def _follow_parameters(self) -> None:
-        """Keeps up with parameters that were thawed, added, or moved, as cuDNN moves an RNN's."""
+        """Adapts to parameters that were unfrozen, added or moved, as cuDNN moves an RNN's."""
         everything = (p for optimizer in self.optimizers for p in parameters_of(optimizer))
         if any(p.requires_grad and p not in self._numbers for p in everything):
             self._install_whole_states(self.comm.gather(self._part_states()))
@@ -219,7 +216,7 @@ class ParameterServerStrategy(Strategy):
 
     def _unscale(self, served: list[optim.Optimizer]) -> None:
         for optimizer, sentinel in zip(served, self._sentinels, strict=False):
-            # 0 times the largest value is NaN if any is not finite. No rank has to read it.
+            # 0 times the largest value is NaN if any is not finite. This needs no GPU sync.
             flag = 0 * own_norm(parameters_of(optimizer), self.comm, math.inf)
             sentinel.grad = self.comm.total(flag.to(sentinel.dtype).view(1))
             optimizer.param_groups[0]["params"].append(sentinel)
@@ -237,6 +234,7 @@ class ParameterServerStrategy(Strategy):
         ]
 
     def _install_whole_states(self, ranks: list[_PartStates]) -> None:
+        """Joins all ranks' parts, and makes the result each optimizer's state, on the CPU."""
         for index, optimizer in enumerate(self.optimizers):
             optimizer.state = collections.defaultdict(dict)
             for part, state in (item for rank in ranks for item in rank[index].items()):
@@ -251,7 +249,7 @@ class ParameterServerStrategy(Strategy):
                     flattened(whole[key], parameter)[part.start : part.stop] = value
 
 
-def _cut(key: str, value: Any, parameter: torch.Tensor, part: Part) -> Any:
+def _cut(key: str, value: Any, parameter: torch.Tensor, part: ShardPart) -> Any:
     if not torch.is_tensor(value):
         return value
     own = value if key in _COUNTERS else flattened(value, parameter)[part.start : part.stop]

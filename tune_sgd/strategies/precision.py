@@ -26,6 +26,8 @@ class _Scaler(torch.amp.GradScaler):
 
 
 class Precision:
+    """The autocast context and the loss scaler for one value of the setting `precision`."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         self.scaler = _Scaler(device.type, enabled=name == "fp16")
         self.scales_loss = self.scaler.is_enabled()
@@ -35,7 +37,7 @@ class Precision:
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
         if self._half_type is None:
             return _NOTHING
-        # One block spans many updates, after each of which cached casts would be stale.
+        # No cache: one block spans many updates, and each would make the cached casts stale.
         return torch.autocast(self._device_type, self._half_type, enabled, cache_enabled=False)
 
     def step(self, optimizers: Sequence[Optimizer]) -> None:

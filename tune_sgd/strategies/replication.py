@@ -1,4 +1,4 @@
-"""Giving every rank the same models, and keeping their buffers alike. Rank 0's values count."""
+"""Giving every rank the same models, and keeping their buffers alike. Rank 0's values win."""
 
 import itertools
 import re
@@ -25,7 +25,7 @@ def replicate(
 ) -> None:
     """Collective. Moves the models to this rank's device, and gives them rank 0's weights.
 
-    Those that are known to be `alike` on all ranks are not sent.
+    The tensors in `alike` are known to be equal on all ranks, and are not sent.
     """
     for model in models:
         model.to(comm.device)
@@ -34,12 +34,12 @@ def replicate(
 
 
 def check_same_layout(models: Sequence[nn.Module], comm: Communicator) -> None:
-    """Collective."""
+    """Collective. Raises unless all ranks' tensors have the same names, shapes and dtypes."""
     layout = [
         f"{name} {tuple(tensor.shape)} {tensor.dtype}{'' if tensor.requires_grad else ' frozen'}"
         for name, tensor in _named(models)
     ]
-    if len(set(comm.gather(zlib.crc32(repr(layout).encode())))) > 1:
+    if _ranks_differ(layout, comm):
         first, *others = comm.gather(layout)
         rank, other = next((rank, o) for rank, o in enumerate(others, 1) if o != first)
         pairs = itertools.zip_longest(first, other, fillvalue="nothing")
@@ -48,6 +48,10 @@ def check_same_layout(models: Sequence[nn.Module], comm: Communicator) -> None:
             f"The ranks built different models: rank 0 has {ours} where rank {rank} has {theirs}. "
             "A model must depend only on the config and the global random generators."
         )
+
+
+def _ranks_differ(layout: object, comm: Communicator) -> bool:
+    return len(set(comm.gather(zlib.crc32(repr(layout).encode())))) > 1
 
 
 def _named(models: Sequence[nn.Module]) -> list[tuple[str, torch.Tensor]]:
@@ -59,7 +63,7 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 
 class Buffers:
-    """The buffers that `state_dict` has. A module may replace them, resize them, or add more."""
+    """Tracks the models' persistent buffers, which a module may replace, resize or add to."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self.has_batch_norm = any(map(has_batch_norm, models))
@@ -67,7 +71,7 @@ class Buffers:
         self.watch(None)
 
     def watch(self, criterion: Any) -> None:
-        """Takes the buffers as they are now for those that were built, with the criterion's."""
+        """Adds the criterion's buffers, and records all shapes as the baseline for `changed`."""
         if isinstance(criterion, nn.Module):
             self._owners["criterion"] = criterion
         self.refresh()
@@ -96,7 +100,7 @@ class Buffers:
         return [key for key, form in _layout(self._all).items() if form != self._built.get(key)]
 
     def entries(self, read_in_training: bool = False) -> Entries:
-        """All of them, or those that are shared after each step."""
+        """All buffers, or only those that training reads, which are shared after each step."""
         return self._read_in_training if read_in_training else self._all
 
     def copy(self) -> Copies:
@@ -115,7 +119,7 @@ class Buffers:
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Undoes what the block does to them."""
+        """Restores the buffers' values after the block."""
         copies = self.copy()
         try:
             yield
@@ -127,11 +131,12 @@ class Buffers:
             self._share(self._read_in_training, comm)
 
     def share_known(self, comm: Communicator) -> None:
-        """As `share`, without its search of the modules for new buffers."""
+        """As `share`, but faster: it does not search the modules for new buffers."""
         if self._all:
             self._share(self._all, comm)
 
     def share(self, comm: Communicator) -> None:
+        """Collective. Gives every rank the buffers of rank 0."""
         if comm.size > 1:
             self.refresh()
             self._share(self._all, comm)
@@ -139,16 +144,17 @@ class Buffers:
 
     def _share(self, entries: Entries, comm: Communicator) -> None:
         layout = _layout(entries)
-        if len(set(comm.gather(zlib.crc32(repr(layout).encode())))) > 1:
+        if _ranks_differ(layout, comm):
             entries = self._take_layout(comm.gather(layout)[0], entries, comm.device)
         tensors = (module._buffers[name] for module, name in entries.values())
         comm.broadcast([tensor for tensor in tensors if tensor is not None])
 
     def _take_layout(self, wanted: dict[str, Any], own: Entries, device: torch.device) -> Entries:
-        """Gives this rank the buffers that rank 0 has, with its shapes. Their values come next."""
+        """Adds, drops and resizes buffers to match rank 0's layout. The caller sends the values."""
         for key in own.keys() - wanted.keys():
             delattr(*own[key])
-        layout, entries = _layout({key: own[key] for key in own if key in wanted}), {}
+        layout = _layout({key: own[key] for key in own if key in wanted})
+        entries = {}
         for key, form in wanted.items():
             name = re.split("[:.]", key)[-1]
             entries[key] = self._modules[key.removesuffix(name)], name

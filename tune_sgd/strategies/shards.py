@@ -10,8 +10,8 @@ from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.distributed.packing import Packed, Packing
 
 
-class Part(NamedTuple):
-    """A stretch of one parameter, counted in the order of its memory."""
+class ShardPart(NamedTuple):
+    """A range of one parameter's elements, in memory order. `parameter` is its index."""
 
     parameter: int
     start: int
@@ -23,7 +23,7 @@ class Part(NamedTuple):
 
 
 #: What one exchange moves: a shard for each rank, none longer than the first.
-Round = list[list[Part]]
+Round = list[list[ShardPart]]
 
 
 class Exchange:
@@ -41,6 +41,7 @@ class Exchange:
         self.averages = dict(zip(round_[comm.rank], self._sums.parts, strict=True))
 
     def point_at(self, weights: Sequence[torch.Tensor]) -> None:
+        """Takes the flat views of the parameters that `publish` reads and fills."""
         self._weights = [[part.of(weights) for part in shard] for shard in self._round]
 
     def average(self, gradients: Sequence[torch.Tensor], share: float, comm: Communicator) -> None:
@@ -52,26 +53,26 @@ class Exchange:
 
 
 def split_into_rounds(sizes: dict[int, int], ranks: int, most: int) -> list[Round]:
-    """Shards of at most `most` elements, even among the ranks. `sizes` is by parameter."""
+    """Cuts parameters of these `sizes`, by index, into even shards of at most `most` elements."""
     total = sum(sizes.values())
     if not total:
         return []
     width = math.ceil(total / (ranks * math.ceil(total / (ranks * most))))
-    shards: list[list[Part]] = [[] for _ in range(ranks * math.ceil(total / (ranks * width)))]
+    shards: list[list[ShardPart]] = [[] for _ in range(ranks * math.ceil(total / (ranks * width)))]
     offset = 0
     for parameter, size in sizes.items():
         start = 0
         while start < size:
             shard, used = divmod(offset + start, width)
             stop = min(size, start + width - used)
-            shards[shard].append(Part(parameter, start, stop))
+            shards[shard].append(ShardPart(parameter, start, stop))
             start = stop
         offset += size
     return [shards[first : first + ranks] for first in range(0, len(shards), ranks)]
 
 
 def flattened(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """`tensor` in the memory order of `like`: a view if it has that order, as a parameter does."""
+    """Flattens `tensor` in the memory order of `like`. Gives a view if it has that order too."""
     if like.is_contiguous():
         return tensor.flatten()
     return tensor.permute(sorted(range(like.ndim), key=like.stride, reverse=True)).reshape(-1)

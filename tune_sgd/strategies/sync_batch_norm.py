@@ -8,7 +8,7 @@ from torch import nn
 
 
 class SyncBatchNorms:
-    """The models' layers of that kind. It is false if there are none."""
+    """The models' `SyncBatchNorm` layers. The object is falsy if there are none."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         modules = nn.ModuleList(models).modules()
@@ -19,7 +19,7 @@ class SyncBatchNorms:
         return bool(self._layers)
 
     def hide_samples(self, hidden: bool) -> None:
-        """While they are hidden, this rank joins each layer's collectives with an empty batch."""
+        """While `hidden`, this rank joins each layer's collectives with an empty batch."""
         if hidden == self._are_hiding:
             return
         self._are_hiding = hidden

@@ -1,4 +1,4 @@
-"""Choosing the blocks: the modules whose weights are gathered together, for the time of a call."""
+"""Choosing FSDP's blocks: the modules whose weights are gathered together while they run."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -13,14 +13,12 @@ Wrap = Sequence[type | str]
 
 
 def blocks_of(model: nn.Module, wrap: Wrap) -> list[nn.Module]:
-    """Inner ones first, as `fully_shard` wants them. The roots take whatever is left."""
+    """The blocks, inner ones first as `fully_shard` needs. The roots take all other weights."""
     roots = list(_roots(model))
     chosen = {m for m in model.modules() if matches(m, wrap)} if wrap else set(_repeated(model))
     # A tied weight must be gathered wherever it is used, so it belongs to a block around all uses.
-    ties = [
-        {module for module, _ in each} for p, each in holders_of(model).items() if _is_weight(p)
-    ]
-    ties = [tie for tie in ties if len(tie) > 1]
+    weights = (each for p, each in holders_of(model).items() if isinstance(p, nn.Parameter))
+    ties = [{module for module, _ in each} for each in weights if len(each) > 1]
 
     def splits_a_tie(block: nn.Module) -> bool:
         inside = set(block.modules())
@@ -69,9 +67,5 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_callable(module: nn.Module) -> bool:
-    # A compiled module is not: its class has no forward, and the one inside it is called.
+    # False for torch.compile's wrapper, whose class has no forward. The module inside it counts.
     return type(module).forward is not nn.Module.forward
-
-
-def _is_weight(tensor: object) -> bool:
-    return isinstance(tensor, nn.Parameter)

@@ -1,7 +1,7 @@
 """FSDP's collectives, made safe for ranks that do not all call the model equally often.
 
 Under plain FSDP a forward pass is collective, so a rank with one validation batch fewer hangs the
-rest. Here the ranks first say what each is waiting for, and all help one that wants weights.
+rest. Here each rank first announces what it waits for, and all send shards to one that needs them.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from tune_sgd.distributed.communicator import Communicator, Tensors, weigh
 from tune_sgd.distributed.packing import Packed
@@ -20,17 +21,17 @@ _WEIGHTS, _GRADIENTS, _VALUES, _IDLE, _SCALAR = range(5)
 
 
 class ServingCommunicator(Communicator):
-    """While it waits in `gather` or `idle`, it gives its shards to ranks that run the model."""
+    """Sends this rank's shards to ranks that still run the model, while it waits for them."""
 
     def __init__(self, group: Communicator) -> None:
         super().__init__(group.rank, group.size, group.device, group.backend)
         self.round_bytes = group.round_bytes
-        #: None between two groups.
+        #: The real communicator. None from `detach` until the next `attach`.
         self.group: Communicator | None = group
-        self._blocks: list[nn.Module] = []
+        self._blocks: list[FSDPModule] = []
 
     def add(self, block: Any, share: Callable[[], float]) -> None:
-        """Takes over a sharded block's collectives. Its gradients count by the rank's `share`."""
+        """Takes over a sharded block's collectives. `share()` weighs this rank's gradients."""
         number = len(self._blocks)
         self._blocks.append(block)
         block.set_custom_all_gather(_AllGather(self, number))
@@ -60,7 +61,7 @@ class ServingCommunicator(Communicator):
         return self._live.sum_parts(parts, share, spare)
 
     def meet(self, kind: int, value: Any) -> list[Any]:
-        """Returns the ranks' values, once it is the turn of what this rank is waiting for."""
+        """Serves the other ranks until this `kind` of collective can run. Returns all values."""
         while True:
             kinds, values = zip(*self._live.gather((kind, value)), strict=True)
             if _WEIGHTS in kinds:
@@ -91,7 +92,8 @@ class _Collective:
     """The interface of FSDP's `AllGather` and `ReduceScatter`."""
 
     def __init__(self, comm: ServingCommunicator, number: int) -> None:
-        self._comm, self._number = comm, number
+        self._comm = comm
+        self._number = number
 
     def allocate(self, size: Sequence[int], **kind: Any) -> torch.Tensor:
         return torch.empty(*size, **kind)
@@ -109,10 +111,10 @@ class _ReduceScatter(_Collective):
     ) -> None:
         super().__init__(comm, number)
         self._share = share
-        #: FSDP packs whichever gradients there are, so the ranks must compare which those are.
+        #: The parameters that got a gradient. FSDP packs only those, so the ranks must agree.
         self._reached: set[int] = set()
         self._watched: set[int] = set()
-        # This runs after FSDP's own hook, and so sees the gathered parameters.
+        # `_watch` runs after FSDP's own hook, and so sees the gathered parameters.
         block.register_forward_pre_hook(torch.compiler.disable(self._watch))
 
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
@@ -124,7 +126,7 @@ class _ReduceScatter(_Collective):
         dist.reduce_scatter_single(output_tensor, input_tensor)
 
     def _watch(self, block: nn.Module, inputs: Any) -> None:
-        # The garbage collector cannot see through such a hook, so it must not hold the model.
+        # The garbage collector cannot see through a tensor's hook, so the hook must not hold self.
         reached = self._reached
         for index, parameter in enumerate(block.parameters()):
             is_gathered = type(parameter) is nn.Parameter

@@ -15,9 +15,10 @@ def own_shard_bytes(block: Any) -> torch.Tensor:
 
 
 def forget_process_group(mesh: DeviceMesh, blocks: list[Any]) -> None:
-    """Gloo closes its sockets, which frees the other ranks, only when no reference to it is left.
+    """Replaces FSDP's references to the process group by a stub with its rank and size.
 
-    FSDP reads only a rank and a size from its group here, and a DTensor finds the group by name.
+    Gloo closes its sockets, which frees the other ranks, only when no reference is left. FSDP reads
+    nothing else from the group, and a DTensor finds the real one by name.
     """
     stub = dist.ProcessGroup(mesh.get_rank(), mesh.size())  # type: ignore[call-arg]
     mesh._pg_registry.clear()
@@ -27,12 +28,12 @@ def forget_process_group(mesh: DeviceMesh, blocks: list[Any]) -> None:
 
 
 def make_root(block: Any) -> None:
-    """FSDP would take whichever block is called first, and cannot be reset until then."""
+    """Fixes the root now. FSDP would take the first block called, and allows no reset before."""
     block._get_fsdp_state()._lazy_init()
 
 
-def without_views(module: Any, inputs: Any, output: Any) -> Any:
-    """A forward hook. Writing to a view, as ReLU(inplace=True) may, would drop FSDP's own hook."""
+def without_views(module: torch.nn.Module, inputs: Any, output: Any) -> Any:
+    """A forward hook that copies views: an in-place write to one would drop FSDP's own hook."""
     if not torch.is_grad_enabled():
         return None
     views: list[torch.Tensor] = []

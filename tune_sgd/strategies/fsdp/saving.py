@@ -1,10 +1,9 @@
-"""Writing an ordinary checkpoint file from shards, of which rank 0 holds one more at a time.
+"""Writing an ordinary checkpoint file from shards. Rank 0 receives and writes one at a time.
 
 torch.distributed.checkpoint is not used: loading its metadata runs a pickle.
 """
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,23 +23,24 @@ def write(state: Mapping[str, Any], path: str, comm: Communicator) -> None:
     except BaseException:
         comm.gather({})
         raise
-    # Of tied weights, only the first is listed.
+    # Tied weights share a place in the file, so only the first of them is listed.
     places = comm.gather(places)[0]
     if comm.rank:
         for index in places:
-            if len(own := _bytes_of(sharded[index])):
+            own = _bytes_of(sharded[index])
+            if len(own):
                 dist.send(own, dst=0, group=comm.control)
         return
     shards = (each for index, at in places.items() for each in _received(sharded[index], at, comm))
     try:
         _write_at(path, shards)
     finally:
-        for _ in shards:  # After a full disk too, or the other ranks would wait for ever.
+        for _ in shards:  # Receives the rest after an error, or the senders would wait for ever.
             pass
 
 
 def _write_outline(state: Mapping[str, Any], path: str) -> dict[int, int]:
-    """Writes all but the shards. Returns where each sharded tensor, by its number, belongs."""
+    """Writes all but the shards. Returns each sharded tensor's file offset, by its index."""
     blanks: dict[tuple[int, torch.Size], torch.Tensor] = {}
 
     def blank(tensor: torch.Tensor) -> torch.Tensor:
@@ -48,7 +48,7 @@ def _write_outline(state: Mapping[str, Any], path: str) -> dict[int, int]:
             raise CheckpointError("strategy='fsdp' cannot save a sparse tensor. Make it dense")
         if not dtensors.is_sharded(tensor):
             return tensor
-        # Memory that is never touched is never given to the process.
+        # The blank is never written, so the OS gives it no memory.
         key = dtensors.local(tensor).data_ptr(), tensor.shape
         return blanks.setdefault(key, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
 
@@ -56,14 +56,15 @@ def _write_outline(state: Mapping[str, Any], path: str) -> dict[int, int]:
         file.write(dtensors.map_tensors(blank, state), path)
     outline = torch.load(path, map_location="meta", weights_only=True)
     tensors: Any = zip(dtensors.tensors_in(state), dtensors.tensors_in(outline), strict=True)
-    sharded, plain = [], []
+    sharded = []
+    plain = []
     for tensor, stored in tensors:
         at = stored.untyped_storage()._checkpoint_offset
         if dtensors.is_sharded(tensor):
             sharded.append(at)
         else:
             plain.append((at, torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())))
-    _write_at(path, iter(plain))
+    _write_at(path, plain)
     firsts = {at: index for index, at in reversed(list(enumerate(sharded)))}
     return {index: at for at, index in sorted(firsts.items())}
 
@@ -82,7 +83,7 @@ def _received(
             at += size
 
 
-def _write_at(path: str | os.PathLike[str], parts: Iterator[tuple[int, torch.Tensor]]) -> None:
+def _write_at(path: str, parts: Iterable[tuple[int, torch.Tensor]]) -> None:
     with file.writing(), open(path, "r+b") as target:
         for at, values in parts:
             target.seek(at)

@@ -1,6 +1,6 @@
 """Makes a number that is computed from sharded tensors, such as a norm, a plain tensor.
 
-torch leaves each rank its own part of it. `item()` would then be silently wrong, and a weight
+torch leaves each rank with a partial value. `item()` would then be silently wrong, and a weight
 penalty could not be added to a loss.
 """
 
@@ -15,7 +15,7 @@ from torch.nn.utils import clip_grad
 from tune_sgd.errors import SettingsError
 from tune_sgd.strategies.fsdp.exchange import ServingCommunicator
 
-#: That of the run which is sharded in this process. Any other DTensor is left as it is.
+#: The communicator of this process's sharded run. With no such run, DTensors behave as usual.
 _servers: weakref.WeakSet[ServingCommunicator] = weakref.WeakSet()
 
 
@@ -28,10 +28,11 @@ def join_through(server: ServingCommunicator) -> None:
 @functools.cache
 def _install() -> None:
     def total_norm(*args: Any, **kwargs: Any) -> Any:
-        # In one exchange, and not one for each parameter.
+        # Joins the total norm in one exchange, instead of one for each parameter.
         return _call(DTensor, of_shards, (), args, kwargs)
 
-    of_shards, clip_grad._get_total_norm = clip_grad._get_total_norm, total_norm
+    of_shards = clip_grad._get_total_norm
+    clip_grad._get_total_norm = total_norm
     DTensor.__torch_function__ = classmethod(_call)  # type: ignore[assignment]
 
 

@@ -12,6 +12,7 @@ from torch.distributed.tensor import Shard
 
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
+from tune_sgd.strategies.base import hook_gradient
 from tune_sgd.strategies.fsdp import internals
 from tune_sgd.utils import dtensors, meta_init
 
@@ -19,7 +20,8 @@ from tune_sgd.utils import dtensors, meta_init
 def shard(model: nn.Module, blocks: list[nn.Module], comm: Communicator) -> None:
     """Collective. Gives each rank its rows of rank 0's weights, and whole buffers."""
     _check(model)
-    holders, own = meta_init.holders_of(model), {}
+    holders = meta_init.holders_of(model)
+    own = {}
     # FSDP would move real tensors to the device whole, so it is given empty ones to shard.
     empty = {old: torch.empty(old.shape, dtype=old.dtype, device="meta") for old in holders}
     for old, values in _values(model, comm):
@@ -39,9 +41,7 @@ def shard(model: nn.Module, blocks: list[nn.Module], comm: Communicator) -> None
             dtensors.local(new).copy_(own.pop(old))
             meta_init.retire(old, new)
             if new.is_floating_point():
-                trains = new.requires_grad
-                new.requires_grad_(True).register_hook(_own_rows)
-                new.requires_grad_(trains)
+                hook_gradient(new, _own_rows)
         else:
             meta_init.put(holders, old, own.pop(old).to(comm.device))
 
@@ -51,7 +51,7 @@ def refusal(what: str, fix: str) -> SettingsError:
 
 
 def _own_rows(gradient: Any) -> Any:
-    """A penalty's gradient comes whole for a weight that has fewer rows than there are ranks."""
+    """Shards a penalty's gradient, which arrives whole if a weight has fewer rows than ranks."""
     return gradient.redistribute(placements=[Shard(0)])
 
 
@@ -60,7 +60,8 @@ def _values(model: nn.Module, comm: Communicator) -> Iterator[tuple[torch.Tensor
     real = [tensor for tensor in meta_init.holders_of(model) if not tensor.is_meta]
     yield from meta_init.first_values(model, comm.gather(meta_init.draw_seed(model))[0])
     for tensor in real:
-        comm.broadcast([values := tensor.detach().to(comm.device)])
+        values = tensor.detach().to(comm.device)
+        comm.broadcast([values])
         yield tensor, values
         if isinstance(tensor, nn.Parameter):
             tensor.data = tensor.new_empty(0)

@@ -1,4 +1,4 @@
-"""`FSDPStrategy`: a backward pass leaves each rank its rows of the summed gradients."""
+"""The strategy class of strategy="fsdp"."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,12 +17,14 @@ from tune_sgd.strategies.fsdp import internals, scalars
 from tune_sgd.strategies.fsdp.blocks import blocks_of, matches
 from tune_sgd.strategies.fsdp.exchange import ServingCommunicator
 from tune_sgd.strategies.fsdp.sharding import refusal, shard
-from tune_sgd.strategies.parameter_server import ELEMENTWISE
+from tune_sgd.strategies.parameter_server import ANY_ELEMENTWISE, ELEMENTWISE
 from tune_sgd.strategies.replication import check_same_layout
 from tune_sgd.utils import dtensors
 
 
 class FSDPStrategy(Strategy):
+    """A backward pass leaves each rank its rows of the summed gradients, and it updates those."""
+
     is_sharded = True
 
     def __init__(self, *args: Any) -> None:
@@ -64,10 +66,9 @@ class FSDPStrategy(Strategy):
 
     def follow_optimizers(self) -> None:
         for optimizer in self.optimizers:
-            # Another may take a norm or a product over a whole weight, or keep state in any form.
+            # Other optimizers may take a norm over a whole weight, or keep state in any form.
             if type(optimizer) not in ELEMENTWISE:
-                names = ", ".join(kind.__name__ for kind in ELEMENTWISE)
-                raise refusal(f"the optimizer {type(optimizer).__name__}", f"Use one of {names}")
+                raise refusal(f"the optimizer {type(optimizer).__name__}", f"Use {ANY_ELEMENTWISE}")
         if not all(dtensors.is_sharded(p) for each in self.optimizers for p in parameters_of(each)):
             raise refusal(
                 "a trained parameter that is in no model, such as a loss's own",
@@ -91,6 +92,6 @@ class FSDPStrategy(Strategy):
         return self.share if self.in_step else 1 / self.comm.size
 
     def _serve(self) -> ServingCommunicator:
-        """Makes every wait of this rank one that serves the others."""
-        self.comm = server = ServingCommunicator(self.comm)
-        return server
+        """Wraps the communicator, so that this rank serves its shards whenever it waits."""
+        self.comm = ServingCommunicator(self.comm)
+        return self.comm
