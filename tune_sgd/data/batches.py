@@ -22,7 +22,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def compacted(batch: Any) -> Any:
-    """A copy on the CPU. Pickling a slice of a data set would send the whole data set."""
+    """A copy of the batch on the CPU. Pickling a view would send its whole storage."""
     return _mapped(lambda x: x.detach().to("cpu", copy=True) if torch.is_tensor(x) else x, batch)
 
 
@@ -77,7 +77,7 @@ def fingerprint(sample: Any) -> int:
 
 
 def _holds_samples(items: list[Any] | tuple[Any, ...], size: int) -> bool:
-    """Whether a list has an item for each sample, as with texts, or a field in each item."""
+    """Whether a list has one item for each sample, as texts do, and not one for each field."""
     if len(items) != size:
         return False
     return not all(isinstance(item, torch.Tensor) and item.shape[:1] == (size,) for item in items)

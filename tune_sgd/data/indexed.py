@@ -18,6 +18,8 @@ from tune_sgd.utils.seeding import derive_seed, seed_all
 
 
 class _Request(NamedTuple):
+    """What to load for one local batch. `local` describes that batch, and has no data yet."""
+
     keys: Sequence[Any]
     seed_parts: tuple[int, ...]
     local: LocalBatch
@@ -26,7 +28,7 @@ class _Request(NamedTuple):
 
 
 class _Fetcher(PicklesByValue, Dataset[LocalBatch]):
-    """Loads a whole local batch for each request, seeded, in whichever process it runs."""
+    """Seeds the generators and loads a request's batch, in the replica or a loader subprocess."""
 
     def __init__(self, source: Source) -> None:
         self.users_dataset = source.dataset
@@ -37,7 +39,7 @@ class _Fetcher(PicklesByValue, Dataset[LocalBatch]):
         self._rows = plain[1] if plain else None
 
     def own_keys(self, keys: Sequence[Any]) -> Any:
-        """An epoch's keys as requests hold them: for plain tensors, an array of rows."""
+        """Converts an epoch's keys for requests. For plain tensors they become an array of rows."""
         if self._rows is None or not keys:
             return keys
         rows = self._rows[np.asarray(keys)]
@@ -63,7 +65,7 @@ class _Fetcher(PicklesByValue, Dataset[LocalBatch]):
 
 
 class _Requests:
-    """The sampler of a loader that is kept from epoch to epoch."""
+    """A sampler that can be refilled, so that one DataLoader serves every epoch."""
 
     pending: Iterator[_Request] = iter(())
 
@@ -72,6 +74,8 @@ class _Requests:
 
 
 class IndexedReader:
+    """Plans each epoch's batches from its order of keys, and loads this rank's part of each."""
+
     def __init__(self, source: Source, splitter: BatchSplitter, rank: int) -> None:
         self._source = source
         self._splitter = splitter
@@ -108,7 +112,8 @@ class IndexedReader:
             return _Request(own, (seed, epoch, start, rank), local)
 
         for start, stop in itertools.pairwise(bounds):
-            if parts := [request(start, stop, each, each.rank) for each in self._splitter.virtual]:
+            if self._splitter.virtual:
+                parts = [request(start, stop, each, each.rank) for each in self._splitter.virtual]
                 yield _Request((), (), together([part.local for part in parts]), parts)
             else:
                 yield request(start, stop, self._splitter, self._rank)
@@ -116,11 +121,13 @@ class IndexedReader:
     def _bounds(self, seed: int, epoch: int, cursor: Cursor) -> tuple[Sequence[Any], list[int]]:
         """The epoch's keys, and the offsets that bound each batch from `cursor` on."""
         if self._epoch is None or self._epoch[0] != (seed, epoch):
-            order, ends = epoch_order(self._source, seed, epoch), None
+            order = epoch_order(self._source, seed, epoch)
+            ends = None
             if self._source.batch_sampler is not None:
                 ends = list(itertools.accumulate(len(batch) for batch in order if len(batch)))
                 order = list(itertools.chain.from_iterable(order))
-            if (limit := self._source.limit) is not None and limit < len(order):
+            limit = self._source.limit
+            if limit is not None and limit < len(order):
                 order = order[:limit]
                 ends = ends and [*(end for end in ends if end < limit), limit]
             self._epoch = (seed, epoch), self._fetcher.own_keys(order), ends

@@ -24,7 +24,10 @@ from tune_sgd.utils.seeding import isolated_rng
 
 
 class ShardedLoader:
-    """Building one is collective."""
+    """Reads a `Source` with the reader that suits it. Building one is collective.
+
+    With `shard` off, each rank has data of its own. `least` is the smallest local batch to give.
+    """
 
     def __init__(
         self,
@@ -41,10 +44,11 @@ class ShardedLoader:
         self.per_rank = not shard and comm.size > 1
         self._is_stream = source.is_iterable or source.is_prebatched
         self._seed = seed
-        manner = source.role == "training", source.role in ("validation", "test")
-        splitter = splitter or BatchSplitter(
-            *(comm.rank, comm.size, least, *manner) if shard else ()
-        )
+        if splitter is None and shard:
+            pads = source.role == "training"
+            rotates = source.role in ("validation", "test")
+            splitter = BatchSplitter(comm.rank, comm.size, least, pads, rotates)
+        splitter = splitter or BatchSplitter()
         if virtual_workers:
             own = even_parts(virtual_workers, comm.size)[comm.rank]
             splitter = dataclasses.replace(splitter, ranks=virtual_workers, virtual_ranks=own)
@@ -91,12 +95,12 @@ class ShardedLoader:
             self._indexed.restart()
 
     def attach(self, comm: Communicator) -> None:
-        """Goes on in a new group of the same ranks."""
+        """Switches to a new process group of the same ranks."""
         if self.scatter and self.scatter.comm:
             self.scatter.comm = comm
 
     def check_growth(self, most: int | None, workers: int) -> None:
-        """`most` is the setting `max_workers`."""
+        """Refuses `max_workers`, given as `most`, if this data needs the idle CPUs itself."""
         if self.scatter and self.source.dataset.is_lazy and (most or 0) > workers:
             raise SettingsError(
                 "max_workers would borrow the idle CPUs that a Ray Dataset's tasks run on. Leave "
@@ -109,8 +113,9 @@ class ShardedLoader:
         return indexed.count(self._seed, epoch, cursor) if indexed else None
 
     def count_shares(self, most: int | None) -> int | None:
-        """How many parts with samples this replica gets of an epoch's first `most` batches."""
-        if (shares := self.shares(most)) is None:
+        """How many non-empty parts this replica gets of an epoch's first `most` batches."""
+        shares = self.shares(most)
+        if shares is None:
             return None
         return sum(bool(part.samples) for local in shares for _, part in self.parts_of(local))
 
@@ -144,7 +149,7 @@ class ShardedLoader:
         return self._padding
 
     def example_batch(self) -> Any:
-        """The first batch. An open epoch is closed for it, and later goes on from its cursor."""
+        """The first batch. This closes an open epoch, which later resumes from its cursor."""
         if self._padding is None:
             self.stop_subprocesses()
         with isolated_rng():
@@ -160,8 +165,10 @@ class ShardedLoader:
         return SettingsError(f"The {self.source.role} data gave no batch. {fix}")
 
     def _compare_ranks(self, comm: Communicator) -> list[int]:
+        """Raises if the ranks should have the same data but differ. Returns their batch sizes."""
         source = self.source
-        length = order = None
+        length = None
+        order = None
         if not source.is_iterable:
             length = len(source.dataset) if hasattr(source.dataset, "__len__") else None
             order = zlib.crc32(repr(repeatable_order(source, self._seed)).encode())
@@ -183,7 +190,7 @@ def loader_for(
     comm: Communicator,
     virtual_workers: int | None = None,
 ) -> ShardedLoader:
-    """Collective. For "test" or "prediction" data, of which every sample is read, in its order."""
+    """Collective. A loader of "test" or "prediction" data, which reads every sample, in order."""
     data = TensorDataset(data) if isinstance(data, torch.Tensor) else data
     if not is_data(data) or isinstance(data, tuple):
         raise SettingsError(
@@ -213,7 +220,7 @@ def make_loaders(
     least: int,
     virtual_workers: int | None = None,
 ) -> tuple[ShardedLoader, ShardedLoader | None]:
-    """Collective. For training and validation. `least` is the smallest local training batch."""
+    """Collective. The training and validation loaders. `least` applies to training only."""
     source = describe(data.train, "training", settings, options, comm.rank, comm.size)
     shard = settings.shard_data
     train = ShardedLoader(source, comm, shard, seed, least, None, virtual_workers)

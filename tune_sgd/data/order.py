@@ -27,7 +27,7 @@ def epoch_order(source: Source, seed: int, epoch: int) -> Sequence[Any]:
 
 
 def repeatable_order(source: Source, seed: int) -> Sequence[Any] | None:
-    """The first epoch's order under a sampler of the user's, having checked that it repeats."""
+    """The first epoch's order, if the user has a sampler. Raises unless that order repeats."""
     sampler = _sampler_of(source)
     if sampler is None or type(sampler) in (RandomSampler, SequentialSampler):
         return None
@@ -46,7 +46,7 @@ def _sampler_of(source: Source) -> Any:
 
 
 def _draw(sampler: Any, seed: int, epoch: int) -> list[Any]:
-    # A sampler's length may be an estimate; one far beyond it never ends.
+    # A sampler's length may be an estimate. A sampler that goes far beyond it counts as endless.
     most = 10 * len(sampler) + 1000 if hasattr(sampler, "__len__") else 20_000_000
     with isolated_rng(seed):
         _reseed(sampler, seed, epoch)

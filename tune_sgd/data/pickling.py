@@ -1,7 +1,7 @@
 """Sending the user's objects to loader subprocesses and back.
 
-A replica has the classes of the user's script by value, so multiprocessing's pickler, which only
-names a class, fails on them. Batches always travel so, and the dataset does on macOS and Windows.
+A replica got the classes of the user's script by value. multiprocessing's pickler stores only a
+class's name, and so fails on them. Batches are always pickled; the dataset is on macOS and Windows.
 """
 
 import collections
@@ -15,7 +15,7 @@ import cloudpickle
 from tune_sgd.utils.serialization import ModulesByName
 
 
-class _Pickler(ModulesByName, cloudpickle.Pickler):
+class _SubprocessPickler(ModulesByName, cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         # With multiprocessing's own reducers, tensors still travel through shared memory.
         reducers: Any = ForkingPickler(file).dispatch_table
@@ -25,11 +25,13 @@ class _Pickler(ModulesByName, cloudpickle.Pickler):
 
 def _by_value(value: Any) -> bytes:
     buffer = io.BytesIO()
-    _Pickler(buffer).dump(value)
+    _SubprocessPickler(buffer).dump(value)
     return buffer.getvalue()
 
 
 class PicklesByValue:
+    """A base class whose attributes are pickled with cloudpickle, whichever pickler is in use."""
+
     def __getstate__(self) -> bytes:
         return _by_value(vars(self))
 
@@ -38,7 +40,7 @@ class PicklesByValue:
 
 
 class Pickled:
-    """Arrives as the value itself. It is pickled at once, since a queue would swallow an error."""
+    """Unpickles as the value itself. It pickles at once, since a queue would swallow an error."""
 
     def __init__(self, value: Any) -> None:
         self._payload = _by_value(value)

@@ -1,4 +1,4 @@
-"""`Proxy`: the base of what stands in for a loader or a dataset of the user's."""
+"""`Proxy`: the base class of objects that stand in for the user's loader or dataset."""
 
 from typing import Any
 

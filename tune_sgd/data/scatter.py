@@ -11,13 +11,14 @@ from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch, together
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.utils.seeding import derive_seed, seed_all
 
-#: A global batch's length, whether it ends the epoch, and some of its rows by their places.
+#: A global batch's length, whether it ends the epoch, and one rank's rows by their index in it.
 _Delivery = tuple[int, bool, dict[int, Any]]
 
 
 class ScatterReader:
+    """Building one is collective. Without `comm`, this rank reads data of its own."""
+
     def __init__(self, source: Source, splitter: BatchSplitter, comm: Communicator | None) -> None:
-        """Collective. Without `comm`, this rank has data of its own."""
         self.comm = comm
         self._source = source
         self._rows: RayRows = source.dataset
@@ -30,14 +31,16 @@ class ScatterReader:
         self, seed: int, epoch: int, cursor: Cursor, alone: bool = False
     ) -> Iterator[LocalBatch]:
         """Each batch is collective, unless this rank reads `alone`."""
-        read, last = sum(cursor.samples), False
-        # A generator, so that only a rank which takes from it starts Ray's tasks.
+        read = sum(cursor.samples)
+        last = False
+        # `_batches` is lazy, so only the rank that reads from it starts Ray's tasks.
         with contextlib.closing(self._batches(seed, epoch, read)) as batches:
             while not last:
                 total, last, rows = self._next(batches, read, None if alone else self.comm)
                 if not total:
                     return
-                after, parts = Cursor((read + total,)), []
+                after = Cursor((read + total,))
+                parts = []
                 for splitter in self._splitters:
                     places, samples = splitter.cut(total, read)
                     seed_all(derive_seed("load", seed, epoch, read, splitter.rank))
@@ -58,14 +61,15 @@ class ScatterReader:
             ]
             if comm is None:
                 return deliveries[0]
-        comm.gather(None)  # Ranks that have parted ways meet here.
+        comm.gather(None)  # `gather` notices ranks that are out of step. `scatter` would not.
         return comm.scatter(deliveries)  # type: ignore[no-any-return]
 
     def _batches(
         self, seed: int, epoch: int, read: int
     ) -> Generator[tuple[list[Any], bool], None, None]:
         """The global batches after `read` rows, each with whether it is the last."""
-        source, size = self._source, self._source.batch_size or 1
+        source = self._source
+        size = source.batch_size or 1
         order = derive_seed("rows", seed, epoch) if source.role == "training" else None
         rows = itertools.islice(self._rows.rows(order, source.shuffle), read, source.limit)
         least = size if source.drop_last else 1

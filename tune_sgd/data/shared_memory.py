@@ -20,7 +20,7 @@ _MOST_COPIED_BYTES = 256 << 20
 
 
 def use_nameless_blocks() -> None:
-    """Changes torch for this process and its forks, so it is not for the user's own process."""
+    """Patches torch for this process and its forks. Never call it in the user's own process."""
     if sys.platform == "linux":
         UntypedStorage._new_using_fd_cpu = staticmethod(_nameless_block)  # type: ignore[assignment]
         ForkingPickler.register(UntypedStorage, _reduce_storage)
@@ -45,7 +45,7 @@ def _nameless_block(size_bytes: int) -> Any:
 def _reduce_storage(storage: Any) -> Any:
     if get_worker_info() is None:
         return reduce_storage(storage)  # Other senders may count on sharing, which a copy ends.
-    # A storage that comes again backs many batches. torch then moves it, once and for all.
+    # A storage that is sent a second time backs many batches, so torch may move it once instead.
     is_new = not hasattr(storage, "tune_sgd_sent") and storage.nbytes() <= _MOST_COPIED_BYTES
     if is_new and storage.device.type == "cpu" and not storage.is_shared():
         storage.tune_sgd_sent = True

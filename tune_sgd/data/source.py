@@ -1,4 +1,4 @@
-"""One description for a Dataset, an IterableDataset or a DataLoader of the user's."""
+"""Reading the user's Dataset, IterableDataset or DataLoader into one form, and checking it."""
 
 import ctypes
 import signal
@@ -34,10 +34,12 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
+    """A dataset, and the options that say how to order, batch and load it."""
+
     #: "training", "validation", "test" or "prediction".
     role: str
     dataset: Any
-    #: What one batch holds before it is cut. None if the batch sampler or the dataset decides.
+    #: The samples in a batch before it is cut. None if the batch sampler or the dataset decides.
     batch_size: int | None
     shuffle: bool
     sampler: Any
@@ -66,7 +68,7 @@ class Source:
         return bool(self.subprocesses or self.process_options.get("pin_memory"))
 
     def loader(self, dataset: Any, **keywords: Any) -> DataLoader[Any]:
-        """A loader that runs `dataset` in the user's subprocesses, and leaves its items alone."""
+        """A DataLoader with the user's subprocess options, for a `dataset` of finished batches."""
         options = {**self.process_options, **keywords}
         options["worker_init_fn"] = _WorkerStart(options.get("worker_init_fn"))
         return DataLoader(dataset, batch_size=None, collate_fn=_to_send, **options)
@@ -80,14 +82,15 @@ def describe(
     rank: int,
     ranks: int,
 ) -> Source:
-    """Reads what `data_creator` returned. `settings.batch_size` is the global batch, if any."""
+    """The `Source` of the user's `data`. `settings.batch_size` is the global batch, if any."""
     training = role == "training"
     if not training:
         loader_config = {k: v for k, v in loader_config.items() if k not in _ORDER_OPTIONS}
     is_loader = isinstance(data, DataLoader)
     dataset = data.dataset if is_loader else data
     options: dict[str, Any] = _options_of(data, role) if is_loader else {"shuffle": training}
-    dataset = RayRows(dataset) if is_ray_dataset(dataset) else dataset
+    if is_ray_dataset(dataset):
+        dataset = RayRows(dataset)
     if isinstance(dataset, RayRows):
         options["shuffle"] = training and dataset.shuffles
     if loader_config.keys() & {"shuffle", "sampler", "batch_sampler"}:
@@ -204,6 +207,8 @@ def _to_send(item: Any) -> Any:
 
 @dataclass
 class _WorkerStart(PicklesByValue):
+    """The `worker_init_fn` of every loader subprocess. It calls the user's own at the end."""
+
     users_function: Callable[[int], None] | None
 
     def __call__(self, worker_id: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Cursor(NamedTuple):
-    """How far an epoch has been read. It counts samples, so it outlasts a new batch size."""
+    """How far an epoch has been read. It counts samples, so the batch size may change."""
 
     #: A stream has one count for each loader subprocess. Empty at the start of an epoch.
     samples: tuple[int, ...] = ()
@@ -22,21 +22,22 @@ class LocalBatch(NamedTuple):
     batch: Any
     #: The samples in `batch`.
     size: int
-    #: Those that count: 0 for a padding batch, which only keeps the rank in lockstep.
+    #: The samples that count: 0 for a padding batch, which only keeps the rank in lockstep.
     samples: int
     #: The samples in the whole batch that this was cut from.
     total: int
-    #: Whether it ends the epoch.
+    #: Whether this batch ends the epoch.
     last: bool
-    #: Where the epoch stands after it.
+    #: The position in the epoch after this batch.
     cursor: Cursor
     #: A checksum of a stream's first sample in this batch, which all ranks must agree on.
     fingerprint: int = 0
 
 
 def together(parts: list[LocalBatch]) -> LocalBatch:
-    """The parts of a replica's virtual ranks, as its own part."""
-    size, samples = sum(part.size for part in parts), sum(part.samples for part in parts)
+    """Bundles the parts of a replica's virtual ranks into one `LocalBatch`."""
+    size = sum(part.size for part in parts)
+    samples = sum(part.samples for part in parts)
     return LocalBatch(parts, size, samples, *parts[0][3:])
 
 
@@ -50,6 +51,8 @@ def even_parts(total: int, parts: int) -> tuple[range, ...]:
 
 @dataclass(frozen=True)
 class BatchSplitter:
+    """Says which samples of a global batch belong to one rank."""
+
     rank: int = 0
     ranks: int = 1
     #: The smallest share worth giving out. BatchNorm cannot train on one sample.
@@ -63,7 +66,7 @@ class BatchSplitter:
 
     @functools.cached_property
     def virtual(self) -> list["BatchSplitter"]:
-        """One for each of them."""
+        """A splitter for each of the `virtual_ranks`."""
         manner = self.ranks, self.least, self.pads, self.rotates
         return [BatchSplitter(rank, *manner) for rank in self.virtual_ranks]
 
@@ -73,9 +76,8 @@ class BatchSplitter:
         `offset` is the number of samples before the batch.
         """
         parts = even_parts(total, max(1, min(self.ranks, total // self.least)))
-        place = (
-            (self.rank - offset) % self.ranks if self.rotates and total < self.ranks else self.rank
-        )
+        rotates = self.rotates and total < self.ranks
+        place = (self.rank - offset) % self.ranks if rotates else self.rank
         if place < len(parts):
             return parts[place], len(parts[place])
         return parts[0] if self.pads else range(0), 0

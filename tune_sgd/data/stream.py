@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -36,17 +37,16 @@ class _WorkerStream(PicklesByValue, IterableDataset[Any]):
     def __iter__(self) -> Iterator[tuple[int, int, LocalBatch] | None]:
         worker_id = self._init_worker()
         if worker_id < self._cursor.turn:
-            # The loader asks its subprocesses in turn, from the first. Passing keeps the order.
+            # The loader asks its subprocesses in turn from 0. Skipping a turn resumes that order.
             yield None
         read = self._cursor.samples[worker_id]
         size = self._source.batch_size or 1
         seed_all(derive_seed(self._stream_seed, worker_id))
-        limit = self._source.limit
-        items = itertools.islice(self._items(worker_id), read, limit)
+        items = itertools.islice(self._items(worker_id), read, self._source.limit)
         while self._left != 0 and (batch := list(itertools.islice(items, size))):
             if len(batch) < size and self._source.drop_last:
                 return
-            # The stream keeps generators of its own, so that its order depends neither on the
+            # The stream keeps its own random state, so that its order depends neither on the
             # batch size nor on what this rank draws as it collates and trains.
             stream_state = get_rng_state()
             local = self._cut(batch, worker_id, read)
@@ -60,7 +60,8 @@ class _WorkerStream(PicklesByValue, IterableDataset[Any]):
             return 0
         # A stream may shuffle by this seed, so it must be alike on all ranks.
         object.__setattr__(worker, "seed", self._stream_seed + worker.id)
-        if (users_function := self._source.process_options.get("worker_init_fn")) is not None:
+        users_function = self._source.process_options.get("worker_init_fn")
+        if users_function is not None:
             users_function(worker.id)
         return worker.id
 
@@ -92,25 +93,28 @@ class _WorkerStream(PicklesByValue, IterableDataset[Any]):
         return together(parts) if parts else part_of(self._splitter, self._rank)
 
     def _whole_batch(self, item: Any, seed_parts: tuple[int, ...]) -> tuple[Any, int]:
-        """An item that is a global batch, and its length."""
+        """Collates an item that is a whole global batch. Returns that batch and its length."""
         seed_all(derive_seed("load", *seed_parts))
         batch = self._source.collate(item)
         total = count_samples(batch)
         if self._left is not None:
             if self._left < total:
-                batch, total = slice_batch(batch, range(self._left), total), self._left
+                batch = slice_batch(batch, range(self._left), total)
+                total = self._left
             self._left -= total
         return batch, total
 
 
+@dataclass
 class StreamReader:
-    def __init__(self, source: Source, splitter: BatchSplitter, rank: int) -> None:
-        self._source = source
-        self._splitter = splitter
-        self._rank = rank
+    """Reads an IterableDataset, or a dataset whose items are whole batches."""
+
+    _source: Source
+    _splitter: BatchSplitter
+    _rank: int
 
     def read(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[LocalBatch]:
-        # One batch ahead, so that the epoch is known to end as soon as its last batch is done.
+        # Reads one batch ahead, to mark the epoch's last batch as it is handed out.
         held = None
         for local in self._batches(seed, epoch, cursor):
             if held is not None:

@@ -58,12 +58,13 @@ class Communicator:
         own: list[Any] = list(values or [None])[:1]
         if self.size > 1:
             others = None if values is None else [None, *values[1:]]
-            dist.scatter_object_list(received := [None], others, src=0, group=self.control)
+            received = [None]
+            dist.scatter_object_list(received, others, src=0, group=self.control)
             own = own if self.rank == 0 else received
         return own[0]
 
     def idle(self) -> None:
-        """Every rank calls it where it has stopped running the model, and others may not have."""
+        """Says that this rank has stopped running the model. Under FSDP it waits for the rest."""
 
     def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
         """Gives every rank the values that rank 0 has."""
@@ -95,7 +96,7 @@ class Communicator:
         return flat.view(own.shape)
 
     def sum_parts(self, parts: Tensors, share: float, spare: Packed) -> Tensors:
-        """The weighted sum of each part. It overwrites either that part or its place in `spare`."""
+        """The weighted sum of each part, written over either `parts` or `spare.parts`."""
         weigh_parts(parts, share, spare.parts)
         if work := self.weighted_sum(spare.flat, 1):
             work.wait()
@@ -104,9 +105,9 @@ class Communicator:
     def reduce_scatter(
         self, shards: Sequence[Tensors], packings: Sequence[Packing], share: float, out: Packed
     ) -> None:
-        """Writes the weighted sum of this rank's shard to `out`, which is as long as the first.
+        """Writes the weighted sum of this rank's shard to `out`, which is as long as rank 0's.
 
-        There is a shard of flat tensors, and its packing, for each rank. The first is the longest.
+        Each rank has a shard, a list of flat tensors, and its packing. Rank 0's is the longest.
         """
         rows = out.flat.new_zeros(self.size, len(out.flat))
         for row, shard in zip(rows, shards, strict=True):
@@ -122,11 +123,12 @@ class Communicator:
         _pack(shards[self.rank], own)
         _all_gather(rows.view(-1), own)
         for rank, shard in enumerate(shards):
-            if rank != self.rank:
-                _unpack(rows[rank], shard)
+            if shard and rank != self.rank:
+                sizes = [len(part) for part in shard]
+                torch.split_with_sizes_copy(rows[rank, : sum(sizes)], sizes, out=list(shard))
 
     def close(self) -> None:
-        """Frees what the group holds beside the torch.distributed group."""
+        """Frees the communicator's own resources. The default process group stays."""
         if self.control is not None:
             dist.destroy_process_group(self.control)
             self.control = None
@@ -144,7 +146,8 @@ class Communicator:
 
 
 def weigh(values: torch.Tensor, share: float, out: torch.Tensor) -> torch.Tensor:
-    # Not values * 0: the gradient of a rank with no share may be NaN.
+    """Writes `values * share` to `out`, which may be `values` itself."""
+    # A share of 0 does not multiply: the gradient of a rank with no share may be NaN.
     if not share:
         return out.zero_()
     if out is not values:
@@ -166,23 +169,18 @@ def _pack(shard: Tensors, buffer: torch.Tensor) -> None:
         torch.cat(list(shard), out=buffer[: sum(len(part) for part in shard)])
 
 
-def _unpack(buffer: torch.Tensor, shard: Tensors) -> None:
-    if shard:
-        sizes = [len(part) for part in shard]
-        torch.split_with_sizes_copy(buffer[: sum(sizes)], sizes, out=list(shard))
-
-
 def batches_of_one_kind(tensors: Tensors, limit_bytes: int = 4 << 20) -> list[list[torch.Tensor]]:
+    """Groups the dense tensors by dtype and device, into lists of about `limit_bytes` at most."""
     batches: list[list[torch.Tensor]] = []
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[torch.Tensor], int]] = {}
     for tensor in tensors:
         if tensor.is_sparse or not tensor.numel():
             continue
         kind = (tensor.dtype, tensor.device)
-        batch, size = filling.get(kind, ([], limit_bytes))
-        if size + tensor.nbytes > limit_bytes:
-            batch, size = [], 0
-            batches.append(batch)
+        if kind not in filling or filling[kind][1] + tensor.nbytes > limit_bytes:
+            filling[kind] = [], 0
+            batches.append(filling[kind][0])
+        batch, size = filling[kind]
         batch.append(tensor)
-        filling[kind] = (batch, size + tensor.nbytes)
+        filling[kind] = batch, size + tensor.nbytes
     return batches

@@ -7,7 +7,7 @@ import torch
 
 
 class Packing:
-    """Where each of some tensors lies in a buffer. It holds on to none of them."""
+    """Where each of some tensors lies in a buffer. It keeps no reference to the tensors."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -16,7 +16,7 @@ class Packing:
         self._forms = [(t.shape, torch.empty_like(t, device="meta").stride()) for t in tensors]
 
     def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
-        """The places of the tensors in a flat `buffer`."""
+        """A view into the flat `buffer` for each tensor, with that tensor's shape and strides."""
         start = buffer.storage_offset()
         return [
             buffer.as_strided(shape, strides, start + offset)
@@ -25,7 +25,7 @@ class Packing:
 
 
 class Packed:
-    """A flat buffer, which may be longer than its parts."""
+    """A flat buffer, and the views that a `Packing` lays over it. The buffer may be longer."""
 
     def __init__(self, packing: Packing, flat: torch.Tensor) -> None:
         self.packing = packing

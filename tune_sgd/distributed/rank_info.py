@@ -1,4 +1,4 @@
-"""`RankInfo`: what a replica needs to join a group. A coordinator makes it, without torch."""
+"""`RankInfo`, in a module of its own because the coordinator builds it without importing torch."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True, kw_only=True)
 class RankInfo:
+    """All that a replica needs to join a process group."""
+
     rank: int = 0
     size: int = 1
     #: The rank among the replicas on this host, and how many they are.

@@ -50,7 +50,8 @@ class Rendezvous:
 
     def join(self, info: RankInfo) -> tuple[Communicator, str | None]:
         """Returns the communicator and, if it had to fall back to gloo, the reason."""
-        device, timeout = select_device(info.gpu_index), timedelta(seconds=info.timeout_s)
+        device = select_device(info.gpu_index)
+        timeout = timedelta(seconds=info.timeout_s)
         if info.size == 1 and not info.port:
             self._store = dist.HashStore()
         elif info.rank:
@@ -97,7 +98,8 @@ class Rendezvous:
         if address != LOOPBACK and self._users_interface not in (None, _interface_of(LOOPBACK)):
             chosen = self._users_interface
         if chosen:
-            os.environ[_INTERFACE] = self._own_interface = chosen
+            os.environ[_INTERFACE] = chosen
+            self._own_interface = chosen
 
 
 def select_device(gpu_index: int | None) -> torch.device:

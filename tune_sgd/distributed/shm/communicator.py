@@ -32,12 +32,12 @@ class SharedMemoryCommunicator(Communicator):
         self.round_bytes = self._slot_bytes
         block, self._pipes = segment.connect(gloo, 2 * self.size * self._slot_bytes, timeout_s)
         memory = torch.frombuffer(block, dtype=torch.uint8).view(2, self.size, -1)
-        # Making a view takes longer than adding a small gradient.
+        # Cached, because making a view takes longer than adding a small gradient.
         self._views = functools.lru_cache(256)(functools.partial(_views, memory))
         self._places = functools.lru_cache(1024)(functools.partial(_places, memory))
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._turn = 0
-        #: The packings of the `reduce_scatter` that used the slots last, if one did.
+        #: If the last use of the slots was a `reduce_scatter`, its packings.
         self._scattered: Sequence[Packing] | None = None
 
     def weighted_sum(self, flat: torch.Tensor, share: float) -> dist.Work | None:
@@ -61,7 +61,7 @@ class SharedMemoryCommunicator(Communicator):
             return spare.parts
         self._barrier(_SUM, spare.flat.nbytes)
         theirs = self._places(self._turn, 1 - self.rank, packing)
-        # Into the parts, which are in the cache already.
+        # The sums overwrite the parts, which are in the CPU's cache already.
         for first, second, part in zip(own, theirs, parts, strict=True):
             torch.add(first, second, out=part)
         return parts
@@ -69,7 +69,9 @@ class SharedMemoryCommunicator(Communicator):
     def reduce_scatter(
         self, shards: Sequence[Tensors], packings: Sequence[Packing], share: float, out: Packed
     ) -> None:
-        turn, rank, width = self._next_turn(), self.rank, packings[0].length
+        turn = self._next_turn()
+        rank = self.rank
+        width = packings[0].length
         self._scattered = packings
         for peer in self._peers:
             weigh_parts(shards[peer], share, self._places(turn, rank, packings[peer], peer * width))
@@ -83,7 +85,8 @@ class SharedMemoryCommunicator(Communicator):
                     torch.add(received, own, alpha=share, out=total)
                 else:
                     total.copy_(received)
-            sums, share = out.parts, 1
+            sums = out.parts
+            share = 1
 
     def all_gather(self, shards: Sequence[Tensors], packings: Sequence[Packing]) -> None:
         if self.size == 2 and packings is self._scattered:
@@ -113,13 +116,15 @@ class SharedMemoryCommunicator(Communicator):
     def _answer_scatter(self, shards: Sequence[Tensors], packings: Sequence[Packing]) -> None:
         """`all_gather` for two ranks, straight after a `reduce_scatter` of the same shards.
 
-        Each writes over what it has just read, so a step touches half the memory. Each then reads
-        only its own slot, which leaves this same set free for the next call.
+        Each rank writes over what it has just read, so a step touches half the memory. It then
+        reads only its own slot, which leaves this same set of slots free for the next call.
         """
-        turn, rank, peer, width = self._turn, self.rank, 1 - self.rank, packings[0].length
-        _copy(shards[rank], self._places(turn, peer, packings[rank], rank * width))
+        rank = self.rank
+        peer = 1 - rank
+        width = packings[0].length
+        _copy(shards[rank], self._places(self._turn, peer, packings[rank], rank * width))
         self._barrier(_ANSWER, width)
-        _copy(self._places(turn, rank, packings[peer], peer * width), shards[peer])
+        _copy(self._places(self._turn, rank, packings[peer], peer * width), shards[peer])
         self._next_turn()
 
     def _add_up(self, slots: Sequence[torch.Tensor], out: torch.Tensor) -> None:

@@ -1,9 +1,10 @@
 """A barrier between the ranks of one host, which can carry a few bytes.
 
-Pipes, because the kernel orders memory around them on every processor, lets a waiting rank sleep,
-and reports a dead writer at once.
+It is built on pipes, because the kernel then orders memory on every processor, lets a waiting rank
+sleep, and reports a dead writer at once.
 """
 
+import functools
 import os
 import select
 import struct
@@ -16,18 +17,18 @@ from tune_sgd.errors import PeerError, SettingsError
 _HEADER = struct.Struct("<QH")
 #: A message up to PIPE_BUF is written and read whole.
 MOST_BYTES = 4096 - _HEADER.size
-#: Ranks usually arrive within this of each other, and waking from sleep costs as much.
+#: How long to spin before sleeping. Ranks usually arrive within it, and waking costs as much.
 _SPIN_S = 0.001
 
 _open: weakref.WeakSet["Pipes"] = weakref.WeakSet()
-_closes_in_forks = False
 
 
 class Pipes:
+    """One rank's pipes. It owns a descriptor to read and one to write for each other rank."""
+
     def __init__(
         self, rank: int, inbound: Mapping[int, int], outbound: Mapping[int, int], timeout_s: float
     ) -> None:
-        """Takes over a descriptor to read from and one to write to for each other rank."""
         self._rank = rank
         self._inbound = dict(inbound)
         self._outbound = dict(outbound)
@@ -36,7 +37,8 @@ class Pipes:
         for peer, descriptor in inbound.items():
             self._polls[peer].register(descriptor, select.POLLIN)
             os.set_blocking(descriptor, False)
-        _close_in_forks(self)
+        _open.add(self)
+        _close_in_forks()
 
     def barrier(self, tag: int, payload: bytes = b"") -> list[bytes]:
         """Returns every rank's payload once all have arrived. All must bring the same `tag`."""
@@ -89,10 +91,7 @@ class Pipes:
                 raise PeerError(f"Timed out after {self._timeout_s:g} s waiting for rank {peer}.")
 
 
-def _close_in_forks(pipes: Pipes) -> None:
-    """A loader subprocess that kept the pipes open would hide this rank's end from its peers."""
-    global _closes_in_forks
-    _open.add(pipes)
-    if not _closes_in_forks:
-        _closes_in_forks = True
-        os.register_at_fork(after_in_child=lambda: [each.close() for each in _open])  # type: ignore[func-returns-value]
+@functools.cache
+def _close_in_forks() -> None:
+    """A loader subprocess that kept the pipes open would hide this rank's death from its peers."""
+    os.register_at_fork(after_in_child=lambda: [each.close() for each in _open])  # type: ignore[func-returns-value]

@@ -20,10 +20,12 @@ _T = TypeVar("_T")
 
 
 class UnavailableError(Exception):
-    """Raised on every rank alike."""
+    """Shared memory cannot be used. Every rank raises it, so that all can fall back together."""
 
 
 class _Handle(NamedTuple):
+    """A file descriptor of one process, which another process opens through /proc."""
+
     path: str
     identity: tuple[str, int, int]
 
@@ -40,7 +42,7 @@ class _Handle(NamedTuple):
 
 
 def connect(comm: Communicator, size_bytes: int, timeout_s: float) -> tuple[mmap.mmap, Pipes]:
-    """Collective."""
+    """Collective. Returns the block of shared memory, and this rank's pipes to the others."""
     if sys.platform != "linux":
         raise UnavailableError("shared memory is supported on Linux only")
     peers = [rank for rank in range(comm.size) if rank != comm.rank]
