@@ -105,10 +105,11 @@ class DistributedSGD(BaseTrainer["StepwiseRunner"]):
 
 
 def _pickled(batch: Any) -> bytes | None:
-    """Checks the batch here, since an error in the replicas' step would end them."""
+    """Checks and pickles a batch in the driver, since an error in a step would end the replicas."""
     if batch is None:
         return None
-    if not (total := count_samples(batch)):
+    total = count_samples(batch)
+    if not total:
         raise SettingsError("The batch is empty. Give step() at least one sample.")
     slice_batch(batch, range(1), total)
     return pickle.dumps(compacted(batch))

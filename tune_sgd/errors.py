@@ -4,7 +4,7 @@ import warnings
 
 
 def warn(message: str) -> None:
-    """Names the line that warns, since the user's own call is often in another process."""
+    """Warns, naming the line that called it: the user's own call is often in another process."""
     warnings.warn(message, stacklevel=2)
 
 

@@ -75,7 +75,7 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
     def _of_trial(
         cls, trainable: Any, config: dict[str, Any], settings: dict[str, Any], saved: Path | bytes
     ) -> Self:
-        """One that goes on from a trial's checkpoint. `settings` replace the trial's."""
+        """A trainer that resumes from a trial's checkpoint. `settings` override the trial's."""
         if getattr(trainable, "_settings_class", None) is not OperatorSettings:
             raise SettingsError(
                 "best_trainer needs the sweep's trainable from PyTorchTrainer.as_trainable. For a "
@@ -207,7 +207,8 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
         """As `restore`, from what `state_dict` returned."""
         from tune_sgd.checkpoint import file
 
-        file.write(state, buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        file.write(state, buffer)
         self._session.load(buffer.getvalue())
 
     def resize(self, num_workers: int) -> None:
@@ -260,7 +261,7 @@ def _refuse_trial_settings(settings: Mapping[str, Any]) -> None:
 
 
 def _warn_of_settings_in_config(source: SettingsSource) -> None:
-    """A trial's config, such as `best_config()`, holds settings beside its hyperparameters."""
+    """Catches a trial's whole config, such as `best_config()`, that was passed as `config`."""
     config = source.values.get("config") or {}
     names = [*declarations(TrainingSettings), NAMESPACE, "config"]
     if ignored := [n for n in names if config.get(n) is not None and n not in source.values]:

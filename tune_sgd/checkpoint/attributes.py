@@ -1,4 +1,4 @@
-"""What an object of the user's learns outside any `state_dict`.
+"""Saving the state that a user's object keeps outside any `state_dict`.
 
 A wrapper's inner optimizer, a scheduler inside a scheduler and a loss's running mean are found by
 walking the object's attributes. Only those that changed since it was built are saved, so the ones
@@ -9,7 +9,7 @@ import inspect
 import logging
 import random
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from tune_sgd.checkpoint.encoding import decode, encode
 from tune_sgd.errors import CheckpointError
+from tune_sgd.utils.configs import Path
 
-Path = tuple[Any, ...]
 #: The name of each parameter of the run. An attribute that holds one is saved as that name.
 Names = Mapping[torch.Tensor, str]
 
@@ -40,10 +40,14 @@ _GENERATORS: dict[type, tuple[Any, Any]] = {
 
 
 class LearnedAttributes:
+    """Finds the attributes under `root` that have changed since it was built, and loads them.
+
+    It leaves out the `others`, and the attributes of `root` in `skip`, which are saved elsewhere.
+    """
+
     def __init__(
         self, root: Any, others: Iterable[Any], names: Names, skip: Collection[str] = ()
     ) -> None:
-        """`others` are saved elsewhere, as are the attributes of `root` that `skip` names."""
         self._root = root
         self._others = [each for each in others if each is not root]
         self._skip = skip
@@ -70,9 +74,8 @@ class LearnedAttributes:
 
     def _leaves(self, names: Names) -> Iterator[tuple[Path, Any]]:
         seen = {id(each) for each in self._others}
-        for optimizer in (
-            each for each in (self._root, *self._others) if isinstance(each, Optimizer)
-        ):
+        optimizers = [each for each in (self._root, *self._others) if isinstance(each, Optimizer)]
+        for optimizer in optimizers:
             # Wrappers and schedulers share these with their optimizer.
             seen |= {id(optimizer.param_groups), *map(id, optimizer.param_groups)}
             if optimizer is not self._root or "state" in self._skip:
@@ -83,6 +86,7 @@ class LearnedAttributes:
 def _walk(
     holder: Any, path: Path, seen: set[int], names: Names, skip: Collection[str] = ()
 ) -> Iterator[tuple[Path, Any]]:
+    """Yields each value that a checkpoint can hold, encoded, and looks inside the others."""
     seen.add(id(holder))
     if isinstance(holder, Optimizer):
         skip = [*skip, "param_groups", "defaults", "_opt_called"]
@@ -115,7 +119,7 @@ def _fields(holder: Any) -> Any:
     return holder if isinstance(holder, dict | list) else vars(holder)
 
 
-def _mapped(function: Any, value: Any) -> Any:
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
         if any(isinstance(key, torch.Tensor | tuple) for key in value) or type(value) is dict:
             return {function(key): function(item) for key, item in value.items()}
@@ -130,18 +134,15 @@ def _with_names(value: Any, names: Names) -> Any:
 
 
 def _with_parameters(value: Any, parameters: Mapping[str, torch.Tensor]) -> Any:
-    if (
-        type(value) is tuple
-        and len(value) == 2
-        and type(value[0]) is str
-        and value[0] == _PARAMETER
-    ):
+    is_pair = type(value) is tuple and len(value) == 2
+    if is_pair and type(value[0]) is str and value[0] == _PARAMETER:
         return parameters[value[1]]
     return _mapped(lambda part: _with_parameters(part, parameters), value)
 
 
 def _merged(old: Any, new: Any) -> Any:
     """`new`, written into `old` where that is possible, since other objects may share `old`."""
+    are_tensors = torch.is_tensor(old) and torch.is_tensor(new)
     if type(old) in _GENERATORS:
         _GENERATORS[type(old)][1](old, new)
     elif isinstance(old, dict) and isinstance(new, dict):
@@ -150,11 +151,7 @@ def _merged(old: Any, new: Any) -> Any:
         old.update(items)
     elif isinstance(old, list) and isinstance(new, list):
         old[:] = [*map(_merged, old, new), *new[len(old) :]]
-    elif (
-        torch.is_tensor(old)
-        and torch.is_tensor(new)
-        and (old.shape, old.dtype) == (new.shape, new.dtype)
-    ):
+    elif are_tensors and (old.shape, old.dtype) == (new.shape, new.dtype):
         old.detach().copy_(new.detach())
     else:
         return new
@@ -162,7 +159,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def digest(value: Any) -> Any:
-    """Small plain values that are equal if two encoded values are."""
+    """A small plain summary of an encoded value, for telling whether the value has changed."""
     if isinstance(value, torch.Tensor):
         values = value.to_dense().flatten().contiguous()
         return value.shape, zlib.crc32(values.view(torch.uint8).numpy().data) if len(values) else 0

@@ -26,7 +26,7 @@ _FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, set,
 
 
 def encode(value: Any, where: str, exact: bool = False) -> Any:
-    """`value` with tensors on the CPU. `where` names it in an error.
+    """`value` in the types that a checkpoint can hold, on the CPU. `where` names it in an error.
 
     With `exact` it also keeps whether a tensor was on a GPU or needed a gradient, and tells
     NumPy's float64 from Python's float.
@@ -82,7 +82,7 @@ def encode(value: Any, where: str, exact: bool = False) -> Any:
 def decode(value: Any, like: Any = None) -> Any:
     """Undoes `encode`. Tensors are copied, so that nothing keeps the file mapped.
 
-    A file names no code, so a class of the user's comes from `like`: a value of the same layout.
+    A file names no code, so the user's own classes are taken from `like`, a value of the same form.
     """
     if isinstance(value, torch.Tensor):
         return value.clone()
@@ -111,7 +111,7 @@ def _is_tagged(value: Any) -> bool:
 
 
 def _part(like: Any, key: Any) -> Any:
-    """What `like` has under `key`, or would have."""
+    """The item of `like` under `key`, or else a sibling that is probably of the same class."""
     if isinstance(like, Mapping) and key in like:
         return like[key]
     if isinstance(like, collections.defaultdict) and like.default_factory:
@@ -126,11 +126,9 @@ def _decode_tagged(like: Any, kind: str, content: Any = None, *form: Any) -> Any
     if kind == "tensor":
         on_gpu, requires_grad, is_parameter = form
         tensor = content.to("cuda" if on_gpu and torch.cuda.is_initialized() else "cpu", copy=True)
-        return (
-            nn.Parameter(tensor, requires_grad)
-            if is_parameter
-            else tensor.requires_grad_(requires_grad)
-        )
+        if is_parameter:
+            return nn.Parameter(tensor, requires_grad)
+        return tensor.requires_grad_(requires_grad)
     content = decode(content, like)
     if kind == "namedtuple":
         known = (each for each in tuple.__subclasses__() if getattr(each, "_fields", 0) == form[1])
@@ -150,9 +148,11 @@ def _decode_tagged(like: Any, kind: str, content: Any = None, *form: Any) -> Any
 def _as_subclass(content: Any, like: Any, name: str) -> Any:
     if type(like).__name__ == name:
         if isinstance(like, tuple | frozenset):
-            return (tuple if isinstance(like, tuple) else frozenset).__new__(type(like), content)  # type: ignore[type-var]
-        with contextlib.suppress(AttributeError, TypeError):  # It is read-only.
-            (clone := copy.copy(like)).clear()
+            base: Any = tuple if isinstance(like, tuple) else frozenset
+            return base.__new__(type(like), content)
+        with contextlib.suppress(AttributeError, TypeError):  # The class may be read-only.
+            clone = copy.copy(like)
+            clone.clear()
             if isinstance(content, dict):
                 for key, item in content.items():
                     clone[key] = item
@@ -168,7 +168,8 @@ def _as_subclass(content: Any, like: Any, name: str) -> Any:
 
 def split_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The hyperparameters that a checkpoint keeps, and the names of those that it cannot."""
-    kept, omitted = {}, []
+    kept = {}
+    omitted = []
     for key, value in config.items():
         try:
             kept[_encode_config(key)] = _encode_config(value)

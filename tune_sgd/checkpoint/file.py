@@ -1,4 +1,4 @@
-"""Reading and writing the file. It has the common fields, and one runner's section."""
+"""Reading and writing a checkpoint file, which has the common fields and one runner's section."""
 
 import io
 import os
@@ -36,6 +36,7 @@ def write(state: Mapping[str, Any], target: str | IO[bytes]) -> None:
 
 @contextmanager
 def writing() -> Iterator[None]:
+    """Turns a failed write inside the block into a `CheckpointError`."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -43,7 +44,7 @@ def writing() -> Iterator[None]:
 
 
 def read(source: str | os.PathLike[str] | bytes) -> dict[str, Any]:
-    """A checkpoint's content. The message of a `CheckpointError` gives the cause alone."""
+    """A checkpoint's content. An error's message gives only the cause: callers name the file."""
     file = io.BytesIO(source) if isinstance(source, bytes) else os.fspath(source)
     try:
         state = torch.load(file, map_location="cpu", weights_only=True, mmap=isinstance(file, str))

@@ -15,7 +15,7 @@ Digests = Mapping[str, int]
 
 
 def digests_of(state: Mapping[str, Any]) -> dict[str, int]:
-    """For the plain parameters of a `state_dict(keep_vars=True)`. Collective for sharded ones."""
+    """A checksum of each parameter in a `state_dict(keep_vars=True)`. Collective under FSDP."""
     plain = {
         name: value
         for name, value in state.items()
@@ -29,7 +29,7 @@ def digests_of(state: Mapping[str, Any]) -> dict[str, int]:
 
 def without_backbone(state: Mapping[str, Any], built: Digests) -> dict[str, Any]:
     """`state` with digests in place of the weights that are frozen and still as `built`."""
-    # By their values, since a frozen weight may have been trained earlier, or be a moving average.
+    # Compares values, since a frozen weight may have trained earlier, or be a moving average.
     frozen = {k: v for k, v in state.items() if k in built and not getattr(v, "requires_grad", 1)}
     left_out = {name: now for name, now in digests_of(frozen).items() if now == built[name]}
     kept = {name: value for name, value in state.items() if name not in left_out}

@@ -46,6 +46,7 @@ def load_model(
 def model_from(
     source: Path | bytes, name: str, model_creator: Creator, config: Mapping[str, Any] | None
 ) -> Any:
+    """As `load_model`, from a file or its bytes. `name` stands for the checkpoint in errors."""
     try:
         state = read(source)
         full = {**decode(state["config"]), **copy_groups(dict(config or {}))}
@@ -62,7 +63,7 @@ def build_model(model_creator: Creator, state: Mapping[str, Any], config: dict[s
     with isolated_rng(state["seed"]):
         built = model_creator(config)
         if not isinstance(built, nn.Module):
-            built = getattr(built, "model", built)  # A trainer, from the creator that trials use.
+            built = getattr(built, "model", built)  # The creator may return a framework's trainer.
         models = list(built) if isinstance(built, list | tuple) else [built]
         if not all(isinstance(model, nn.Module) for model in models):
             raise CheckpointError(f"model_creator returned a {type(built).__name__}, not a module")

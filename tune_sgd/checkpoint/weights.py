@@ -26,13 +26,13 @@ def state_of(model: nn.Module, keep_vars: bool = False) -> dict[str, Any]:
 
 
 def weights_of(model: nn.Module, built: frozen.Digests | None = None) -> dict[str, Any]:
-    """With the digests of the model as it was `built`, less the frozen weights that match them."""
+    """The model's encoded weights, without the frozen ones that still match `built`."""
     weights = frozen.without_backbone(state_of(model, True), built) if built else state_of(model)
     return dict(encode(weights, "The model's state_dict()"))
 
 
 def has_backbone_of(models: Sequence[nn.Module], saved: Weights) -> bool:
-    """Whether the models hold the very weights that the checkpoint leaves out."""
+    """Whether the models hold exactly the frozen weights that the checkpoint leaves out."""
     pairs = zip(models, saved, strict=False)
     return not any(frozen.KEY in w and frozen.differing(state_of(m, True), w) for m, w in pairs)
 
@@ -47,17 +47,15 @@ def check_weights(
     if len(models) != len(saved):
         raise CheckpointError(f"it holds {len(saved)} models, but this run has {len(models)}")
     for index, (model, weights) in enumerate(zip(models, saved, strict=True)):
-        own, free = state_of(model, frozen.KEY in weights), _free_buffers(model, index, changed)
+        own = state_of(model, frozen.KEY in weights)
+        free = _free_buffers(model, index, changed)
         names = {key: None for key in (*weights, *weights.get(frozen.KEY, ())) if key != frozen.KEY}
-        faults = [f"{key} is missing" for key in own if key not in names and key not in free]
-        faults += [
-            f"{key} is not in the model" for key in names if key not in own and key not in free
-        ]
-        for key in (key for key in own if key not in free):
-            if (
-                isinstance(found := weights.get(key), torch.Tensor)
-                and found.shape != own[key].shape
-            ):
+        fixed = [key for key in own if key not in free]
+        faults = [f"{key} is missing" for key in fixed if key not in names]
+        faults += [f"{k} is not in the model" for k in names if k not in own and k not in free]
+        for key in fixed:
+            found = weights.get(key)
+            if isinstance(found, torch.Tensor) and found.shape != own[key].shape:
                 faults.append(f"{key} has shape {tuple(found.shape)}, not {tuple(own[key].shape)}")
         if faults:
             more = f" and {len(faults) - 3} more" if len(faults) > 3 else ""
@@ -79,14 +77,14 @@ def load_weights(
     for index, (model, weights) in enumerate(zip(models, saved, strict=True)):
         device = next(model.parameters(), torch.empty(0)).device
         for key, (module, name) in _free_buffers(model, index, changed).items():
-            module.register_buffer(
-                name, weights[key].to(device, copy=True) if key in weights else None
-            )
-        # Filled in place, since it carries the versions that modules read as they load.
+            buffer = weights[key].to(device, copy=True) if key in weights else None
+            module.register_buffer(name, buffer)
+        # The model's own state_dict is filled, since modules read its version metadata on loading.
         state = model.state_dict()
         for key in (key for key in state if bare_name(key) not in weights.get(frozen.KEY, ())):
             value = weights[bare_name(key)]
-            if dtensors.is_sharded(own := state[key]):
+            own = state[key]
+            if dtensors.is_sharded(own):
                 dtensors.local(own).copy_(dtensors.own_rows(value, own))
             else:
                 state[key] = value if isinstance(value, torch.Tensor) else decode(value, own)

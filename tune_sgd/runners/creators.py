@@ -21,7 +21,7 @@ from tune_sgd.utils.timeline import Timeline
 class Components(NamedTuple):
     """What the creators have built."""
 
-    #: It holds the models and the optimizers.
+    #: Holds the models and the optimizers.
     strategy: Strategy
     #: None if the user gave none.
     criterion: Any
@@ -37,13 +37,14 @@ def build_components(
     user_steps: bool = False,
     checkpoint_frozen: bool = True,
 ) -> Components:
-    """Collective. `user_steps` says that an operator may call `backward()` itself."""
+    """Collective. Calls the creators. With `user_steps`, an operator may call `backward()`."""
     built = code["model_creator"](config)
     models = _as_list(built)
     _check_models(models, built)
     strategy_class = choose_strategy(models, comm.size, settings, user_steps)
     strategy = strategy_class(models, comm, settings, timeline)
-    strategy.checkpoint_frozen, strategy.fsdp_wrap = checkpoint_frozen, code.get("fsdp_wrap", ())
+    strategy.checkpoint_frozen = checkpoint_frozen
+    strategy.fsdp_wrap = code.get("fsdp_wrap", ())
     strategy.set_up_models()
 
     criterion = _build_criterion(code.get("loss_creator"), config)
@@ -51,7 +52,7 @@ def build_components(
         made = code["optimizer_creator"](built, config)
     else:
         made = _default_optimizer(models, config)
-    if _is_criterion_and_optimizer(made):
+    if isinstance(made, list | tuple) and len(made) == 2 and callable(made[0]):
         if criterion is not None:
             raise SettingsError(
                 "optimizer_creator returned (criterion, optimizer), and there is a loss_creator "
@@ -118,10 +119,6 @@ def _default_optimizer(models: Sequence[nn.Module], config: Mapping[str, Any]) -
     return torch.optim.SGD(parameters, lr=config.get("lr", 0.01))
 
 
-def _is_criterion_and_optimizer(made: Any) -> bool:
-    return isinstance(made, list | tuple) and len(made) == 2 and callable(made[0])
-
-
 def _check_optimizers(optimizers: Sequence[Any], made: Any, owners: Sequence[Any]) -> None:
     if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise SettingsError(
@@ -140,13 +137,11 @@ def _build_schedulers(made: Any) -> list[Any]:
     # None lets a search choose between a schedule and a constant rate.
     schedulers = [] if made is None else _as_list(made)
     methods = ("step", "state_dict", "load_state_dict")
-    if not all(
-        all(hasattr(scheduler, name) for name in methods)
-        and not isinstance(scheduler, Optimizer | type)
-        for scheduler in schedulers
-    ):
-        raise SettingsError(
-            f"scheduler_creator returned {_kinds(made)}. Expected a learning-rate scheduler, or "
-            "a list or tuple of them."
-        )
+    for scheduler in schedulers:
+        has_methods = all(hasattr(scheduler, name) for name in methods)
+        if not has_methods or isinstance(scheduler, Optimizer | type):
+            raise SettingsError(
+                f"scheduler_creator returned {_kinds(made)}. Expected a learning-rate scheduler, "
+                "or a list or tuple of them."
+            )
     return schedulers

@@ -27,12 +27,17 @@ def plain_scalar(value: Any) -> Any:
 
 def refuse(name: str, value: Any, fix: str) -> SettingsError:
     shown = reprlib.Repr()
-    shown.maxother = shown.maxstring = 80
+    shown.maxother = 80
+    shown.maxstring = 80
     return SettingsError(f"{name}={shown.repr(value)} cannot be used. {fix}")
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | set) or is_library_list(value)
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
@@ -65,6 +70,8 @@ def check_flag(name: str, value: Any) -> bool:
 
 
 def one_of(*choices: str, **aliases: str) -> Check:
+    """A check for one of `choices`. Each keyword is another name for one of them."""
+
     def check(name: str, value: Any) -> str:
         if not isinstance(value, str) or value not in (*choices, *aliases):
             raise refuse(name, value, f"Choose one of {', '.join(map(repr, choices))}.")
@@ -87,12 +94,14 @@ def accepts(function: Callable[..., Any], count: int) -> bool:
 
 
 def function_of(*parameters: str) -> Check:
+    """A check for a function that can be called with these positional parameters."""
+
     def check(name: str, value: Any) -> Any:
         usage = f"{name}({', '.join(parameters)})"
         if not isinstance(value, type) and hasattr(value, "state_dict"):
             raise refuse(name, value, f"Give a function {usage} that builds it, not the object.")
         if isinstance(value, str) and value.startswith("<"):
-            # What a PBT policy file, or params.json, makes of a function.
+            # A PBT policy file, like params.json, stores a function as its repr.
             raise refuse(name, value, "A function was stored as text: bind it with as_trainable.")
         if not callable(value) or not accepts(value, len(parameters)):
             raise refuse(name, value, f"Give a function that can be called as {usage}.")
@@ -102,7 +111,8 @@ def function_of(*parameters: str) -> Check:
 
 
 def check_dict(name: str, value: Any) -> dict[Any, Any]:
-    if (fields := as_mapping(value)) is None:
+    fields = as_mapping(value)
+    if fields is None:
         raise refuse(name, value, "Give a dict.")
     return {key: plain_scalar(item) for key, item in fields.items()}
 
@@ -117,15 +127,13 @@ def loader_options(name: str, value: Any) -> dict[str, Any]:
 
 
 def names(name: str, value: Any) -> tuple[str, ...]:
-    is_list = isinstance(value, list | tuple | set) or is_library_list(value)
-    if not is_list or not all(isinstance(key, str) for key in value):
+    if not _is_list(value) or not all(isinstance(key, str) for key in value):
         raise refuse(name, value, "Give a tuple of hyperparameter names, such as ('crop',) or ().")
     return tuple(sorted(value))
 
 
 def classes(name: str, value: Any) -> tuple[type | str, ...]:
-    is_list = isinstance(value, list | tuple | set) or is_library_list(value)
-    kinds = tuple(value) if is_list else (value,)
+    kinds = tuple(value) if _is_list(value) else (value,)
     if not all(isinstance(kind, type | str) for kind in kinds):
         raise refuse(name, value, "Give module classes or their names, such as ['GPT2Block'].")
     return kinds

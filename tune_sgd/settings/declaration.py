@@ -17,14 +17,16 @@ _T = TypeVar("_T")
 
 @dataclasses.dataclass(frozen=True)
 class Declaration:
+    """What is known about a setting, apart from its type, default and docstring."""
+
     check: Check
     #: The default as the manual gives it, where the value alone would not explain it.
     shown: str | None = None
     required: bool = False
-    #: Whether it holds the user's code, which travels serialized.
+    #: Whether the value is the user's code, which is pickled on its way to the replicas.
     code: bool = False
-    #: If the setting of this name is given, the code is serialized apart from the other code, so
-    #: that a replica which does not call it need not unpickle what it captures.
+    #: The name of another setting. If that is given, this code is pickled apart from the other
+    #: code, so that a replica which does not call it need not unpickle what it captures.
     apart_with: str | None = None
     #: The setting that this one is another name for.
     alias_of: str | None = None
@@ -45,12 +47,13 @@ def setting(default: Any, check: Check, **options: Any) -> Any:
 
 
 def borrowed(group: Any, name: str) -> Any:
-    """The field `name` of `group`, for another group that takes only that one setting from it."""
+    """A copy of the field `name` of `group`, for a group that takes only that one setting."""
     field = group.__dataclass_fields__[name]
     return dataclasses.field(default=field.default, metadata=field.metadata)
 
 
 def declarations(group: Any) -> Mapping[str, Declaration]:
+    """The settings of `group`, which is a dataclass, by name."""
     return {f.name: f.metadata["setting"] for f in dataclasses.fields(group) if f.metadata}
 
 

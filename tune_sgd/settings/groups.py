@@ -18,7 +18,7 @@ class RunSettings:
     runner: ClassVar[str]
     #: Whether a trial's config may hold settings at the top level, beside hyperparameters.
     has_flat_names: ClassVar[bool] = True
-    #: Where else a keyword may belong that is no setting.
+    #: Added to the error for an unknown keyword, to say where else it may belong.
     keyword_hint: ClassVar[str] = ""
 
     config: Mapping[str, Any] | None = setting(None, checks.check_dict, shown="``{}``")
@@ -33,6 +33,8 @@ class RunSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
+    """How the data is built, batched and loaded."""
+
     batch_size: int | None = setting(
         None, checks.check_count, shown=f"the loader's, else {DEFAULT_BATCH_SIZE}"
     )
@@ -47,7 +49,6 @@ class DataSettings:
     data_keys: Sequence[str] | None = setting(None, checks.names)
     """The hyperparameters that the data depends on. If given (``()`` too), a warm replica keeps its
     data while they are unchanged, and ``data_creator`` raises on reading another."""
-
     validation_samples: int | None = setting(None, checks.check_count, shown="all", flat=False)
     """Validates on the first so many samples, whatever the batch size. In a trial's config it goes
     under the key ``"tune_sgd"``."""
@@ -55,6 +56,8 @@ class DataSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class StrategySettings:
+    """How gradients are computed, exchanged and applied."""
+
     strategy: str = setting("ddp", checks.one_of("ddp", "ps", "fsdp", simple="ddp"))
     """``"ps"`` is a sharded parameter server. ``"fsdp"`` shards the weights too: see
     `Large models <large-models.rst>`__. ``"simple"`` means ``"ddp"``."""
@@ -70,6 +73,8 @@ class StrategySettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings(StrategySettings, DataSettings):
+    """The settings of a training loop that tune_sgd runs itself."""
+
     micro_batch_size: int | None = setting(None, checks.check_count)
     """The most samples that a replica forwards at once. Gradients accumulate."""
     scheduler_step_freq: str | None = setting(
@@ -94,6 +99,8 @@ class TrainingSettings(StrategySettings, DataSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaSettings:
+    """How many replicas there are, what each reserves, and how long they wait."""
+
     num_workers: int = setting(1, checks.count_from_zero)
     """0 runs one replica in the calling process, for debuggers and tiny models."""
     use_gpu: bool = setting(False, checks.check_flag)
@@ -118,6 +125,8 @@ class ReplicaSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class PoolSettings(ReplicaSettings):
+    """The settings of a pool whose number of replicas can change."""
+
     num_replicas: int | None = setting(None, checks.count_from_zero, alias_of="num_workers")
     """Means ``num_workers``."""
     min_workers: int | None = setting(None, checks.check_count, shown="``num_workers``")
@@ -126,6 +135,8 @@ class PoolSettings(ReplicaSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TrialSettings:
+    """The settings that only a Tune trial takes."""
+
     coordinator_cpus: float = setting(1.0, checks.amount, shown="1, and 0 under ``sweep``")
     """A trial reserves this, plus one bundle for each worker. 0 fits 2 workers on 2 CPUs. With
     ``num_workers=0`` it reserves one bundle that serves as both."""

@@ -78,12 +78,11 @@ class SettingsSource:
         return {path for path, _ in leaves(groups)}
 
     def drops(self, earlier: set[Path]) -> list[str]:
-        """Of an earlier source's `grouped_keys`, those that a dict in this source drops."""
+        """The `earlier` paths, from `grouped_keys`, that are lost when this source is merged."""
         own = self.grouped_keys()
-        # Hyperparameters are merged key by key. Groups among them, and settings, are replaced.
-        replaced = {
-            path[:depth] for path in own if len(path) > (depth := 1 + (path[0] == "config"))
-        }
+        # Hyperparameters are merged key by key. A nested group or a setting is replaced whole.
+        depths = {path: 2 if path[0] == "config" else 1 for path in own}
+        replaced = {path[:depth] for path, depth in depths.items() if len(path) > depth}
         lost = [
             path[path[0] == "config" :]
             for path in earlier
@@ -93,8 +92,9 @@ class SettingsSource:
         return sorted("/".join(map(str, path)) for path in lost)
 
     def serialize(self, kind: type[Serialized] = Serialized) -> Self:
-        """This source with the user's objects pickled. Creators go together, to share captures."""
-        values, code = dict(self.values), {}
+        """A copy with the user's objects pickled. Creators share a pickle, to share captures."""
+        values = dict(self.values)
+        code = {}
         for name, declared in declarations(self.group).items():
             value = values.get(name)
             if value is None or isinstance(value, Serialized):
@@ -111,13 +111,12 @@ class SettingsSource:
 
 
 def flat_names(group: Any) -> list[str]:
-    return [
-        name for name, each in declarations(group).items() if each.flat and group.has_flat_names
-    ]
+    """The settings that a trial's config may hold at its top level."""
+    return [n for n, each in declarations(group).items() if each.flat and group.has_flat_names]
 
 
 def shadowed_settings(group: Any, config: Mapping[str, Any]) -> list[str]:
-    """The hyperparameters that have the name of a setting, where other settings are flat."""
+    """Top-level keys that name a setting which, unlike its neighbours, cannot stand there."""
     flat = flat_names(group)
     return [name for name in declarations(group) if flat and name in config and name not in flat]
 
@@ -162,8 +161,8 @@ def resolve_resources(*sources: SettingsSource) -> tuple[PoolSettings, TrialSett
         )
     trial = _pick(TrialSettings, values)
     _check_elasticity(pool.num_workers, trial.max_workers, values)
-    for name, reason in _NOT_WITH_FSDP.items() if values.get("strategy") == "fsdp" else ():
-        if name in values:
+    for name, reason in _NOT_WITH_FSDP.items():
+        if name in values and values.get("strategy") == "fsdp":
             raise SettingsError(
                 f"strategy='fsdp' cannot be used with {name}: {reason}. Leave one of them out."
             )
@@ -171,7 +170,8 @@ def resolve_resources(*sources: SettingsSource) -> tuple[PoolSettings, TrialSett
 
 
 def _check_elasticity(workers: int, most: int | None, values: Mapping[str, Any]) -> None:
-    virtual, grows = values.get("virtual_workers"), most is not None and most > max(workers, 1)
+    virtual = values.get("virtual_workers")
+    grows = most is not None and most > max(workers, 1)
     check_virtual_workers(virtual, workers)
     if most is not None:
         check_virtual_workers(virtual, most, "max_workers")
@@ -223,8 +223,9 @@ def _merge(sources: tuple[SettingsSource, ...]) -> dict[str, Any]:
 
 
 def _pick(group: type[_S], values: Mapping[str, Any]) -> _S:
-    names, pickled = declarations(group), [k for k in values if isinstance(values[k], Serialized)]
-    return group(**{k: v for k, v in values.items() if k in names and k not in pickled})
+    """An instance of `group` with its own settings among `values`, except the pickled ones."""
+    own = {name: values[name] for name in declarations(group) if name in values}
+    return group(**{name: v for name, v in own.items() if not isinstance(v, Serialized)})
 
 
 def _closest(name: Any, names: Collection[str], cutoff: float) -> str | None:
@@ -238,6 +239,7 @@ def _fold_aliases(group: Any, values: dict[str, Any], only: str | None = None) -
 
 
 def _fold_alias(values: dict[str, Any], alias: str, name: str, meant: Any) -> None:
+    """Replaces the setting `alias` by `name=meant`."""
     given = values.pop(alias, None)
     if meant is not None:
         if values.get(name) not in (None, meant):

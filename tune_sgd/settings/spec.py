@@ -1,4 +1,4 @@
-"""`RunSpec`: the merged settings of one run, in the form in which they travel to the replicas."""
+"""What the coordinator sends its replicas to start a run."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,9 @@ class TrialInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec(Generic[_S_co]):
-    #: The runner's settings, without those that hold the user's objects. Those follow.
+    """The merged settings of one run, with the user's objects pickled."""
+
+    #: The runner's settings, except those that hold the user's objects: see the next three fields.
     settings: _S_co
     #: For each creator, the serialized dict that holds it. Creators given together share one.
     code: Mapping[str, Serialized]
@@ -37,7 +39,7 @@ class RunSpec(Generic[_S_co]):
 
     @property
     def is_sharded(self) -> bool:
-        """Whether its state must never be whole in one process."""
+        """Whether the run uses FSDP, so that no process may hold its whole state."""
         return getattr(self.settings, "strategy", None) == "fsdp"
 
     def load_code(self) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""Train and eval mode, and which parameters are frozen: what `state_dict` leaves out."""
+"""Tracking train and eval mode and `requires_grad`, which a `state_dict` does not hold."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,8 +10,8 @@ from tune_sgd.checkpoint.weights import bare_name
 class Modes:
     """Puts the models in train mode, except for the parts that the user means to stay in eval mode.
 
-    Those are frozen parts in eval mode, and single layers that were built in eval mode inside a
-    module that trains. Eval mode alone says nothing, since pretrained models are loaded in it.
+    Two kinds stay: frozen parts in eval mode, and single layers built in eval mode inside a module
+    that trains. Eval mode alone shows no intent, since pretrained models are loaded in it.
     """
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
@@ -38,15 +38,13 @@ class Modes:
     def changed(self) -> dict[str, bool]:
         """The flags that are no longer as the creators built them."""
         self._follow()
-        return {
-            name: flag
-            for name, flag in self._flags().items()
-            if flag != self._built.get(name, flag)
-        }
+        flags = self._flags().items()
+        return {name: flag for name, flag in flags if flag != self._built.get(name, flag)}
 
     def load(self, changed: Mapping[str, bool]) -> None:
         flags = self._built | dict(changed)
-        self._frozen, self._training = [], False
+        self._frozen = []
+        self._training = False
         for name, part in self._parts().items():
             if isinstance(part, nn.Parameter):
                 part.requires_grad_(flags.get(name, part.requires_grad))
@@ -54,9 +52,9 @@ class Modes:
                 self._frozen.append(part)
 
     def _follow(self) -> None:
-        """Takes note of what the user has frozen or thawed since the last call."""
+        """Takes note of what the user has frozen or unfrozen since the last call."""
         kept = [module for module in self._frozen if _is_frozen(module)]
-        # A thawed part may still have frozen layers, such as its BatchNorm.
+        # An unfrozen part may still have frozen layers, such as its BatchNorm.
         thawed = [module for module in self._frozen if module not in kept]
         kept += [part for module in thawed for part in module.modules() if _is_frozen(part)]
         for model in self._models:
@@ -110,7 +108,7 @@ def _is_frozen(module: nn.Module) -> bool:
 def _frozen_in_eval(module: nn.Module, is_top: bool = True) -> list[nn.Module]:
     if not module.training and _is_frozen(module):
         return [module]
-    # Deep inside a pretrained model, as between LoRA's adapters, eval mode says nothing.
+    # Deep inside a pretrained model, as between LoRA's adapters, eval mode shows no intent.
     if not module.training and not is_top:
         return []
     return [part for child in module.children() for part in _frozen_in_eval(child, False)]

@@ -25,21 +25,19 @@ _STATE_FOR_OPTION = {
 }
 
 
-def is_stock(thing: Any) -> bool:
-    """Whether its class is one of torch's own, whose `state_dict` is known to be whole."""
-    return type(thing).__module__.startswith("torch.")
+def is_stock(instance: object) -> bool:
+    """Whether the object's class is torch's own, so that its `state_dict` holds all its state."""
+    return type(instance).__module__.startswith("torch.")
 
 
 def has_own_layout(optimizer: Optimizer) -> bool:
     return not is_stock(optimizer) and type(optimizer).state_dict is not Optimizer.state_dict
 
 
-def has_usual_layout(saved: Any) -> bool:
-    return isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()
-
-
 def check_fit(optimizer: Optimizer, names: GroupNames, saved: Any, saved_names: GroupNames) -> None:
-    if names != saved_names and not has_usual_layout(saved):
+    """Raises if the groups have changed, and the saved state cannot be matched by parameter."""
+    has_usual_layout = isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()
+    if names != saved_names and not has_usual_layout:
         raise CheckpointError(
             f"{type(optimizer).__name__} has a state_dict() of its own layout, so its state fits "
             "only the parameter groups that it was saved with. Keep those out of the search"
@@ -53,18 +51,19 @@ def fitted(optimizer: Optimizer, names: GroupNames, saved: Any, saved_names: Gro
     # Matched by name, since a config may regroup or freeze parameters.
     parameters = dict(zip(itertools.chain(*names), parameters_of(optimizer), strict=True))
     if any(map(dtensors.is_sharded, parameters.values())):
-        # Before `decode`, which would copy the whole state out of the file.
-        numbers, whole = _numbers(saved, saved_names), saved["state"]
+        # Skips `decode`, which would copy the whole state out of the file.
+        numbers = _numbers(saved, saved_names)
+        whole = saved["state"]
         own = {numbers[name]: p for name, p in parameters.items() if numbers.get(name) in whole}
         saved = {**saved, "state": {n: _held_like(whole[n], p) for n, p in own.items()}}
     else:
         saved = decode(saved)
     id_of = _numbers(saved, saved_names)
     states: dict[Any, Any] = {k: v for k, v in saved["state"].items() if isinstance(k, str)}
-    groups, count = [], 0
+    groups = []
+    count = itertools.count()
     for group, group_names in zip(optimizer.param_groups, names, strict=True):
-        ids = list(range(count, count + len(group_names)))
-        count += len(ids)
+        ids = [next(count) for _ in group_names]
         groups.append({**group, "params": ids})
         for number, name, parameter in zip(ids, group_names, group["params"], strict=True):
             if own := saved["state"].get(id_of.get(name)):
@@ -80,14 +79,16 @@ def fitted(optimizer: Optimizer, names: GroupNames, saved: Any, saved_names: Gro
 
 
 def follow_models(optimizer: Optimizer) -> None:
-    """Gives it the parameters that took the place of its own as their model was placed."""
+    """Points the optimizer at the new parameters that sharding or materializing its model made."""
     for each in _inner_first(optimizer):
         for group in each.param_groups:
             for index, old in enumerate(group["params"]):
-                if (new := meta_init.successor_of(old)) is old:
+                new = meta_init.successor_of(old)
+                if new is old:
                     continue
                 group["params"][index] = new
-                if (state := each.state.pop(old, None)) and type(each) is torch.optim.Adagrad:
+                state = each.state.pop(old, None)
+                if state and type(each) is torch.optim.Adagrad:
                     state["sum"] = torch.full_like(new, group["initial_accumulator_value"])
                     each.state[new] = state
 
@@ -98,7 +99,7 @@ def _numbers(saved: Any, saved_names: GroupNames) -> dict[str, int]:
 
 
 def _held_like(state: Any, parameter: torch.Tensor) -> Any:
-    """A copy of a parameter's saved state. Counters, such as `step`, stay whole."""
+    """A parameter's saved state, sharded as the parameter is. Counters such as `step` are not."""
     return dtensors.map_tensors(
         lambda each: dtensors.sharded_like(each, parameter) if each.ndim else each.clone(), state
     )
@@ -106,16 +107,12 @@ def _held_like(state: Any, parameter: torch.Tensor) -> Any:
 
 @contextmanager
 def keeping_options(optimizers: list[Optimizer]) -> Iterator[None]:
-    """Around `load_state_dict`, which would bring back the saved options.
+    """Undoes what `load_state_dict`, inside the block, does to the user's own optimizer classes.
 
-    It also replaces `param_groups` and `state`, which cuts a wrapper off from its inner optimizer.
+    Loading brings back the saved options. It also replaces `param_groups` and `state`, which cuts a
+    wrapper off from its inner optimizer.
     """
-    family = [
-        each
-        for optimizer in optimizers
-        if not is_stock(optimizer)
-        for each in _inner_first(optimizer)
-    ]
+    family = [each for outer in optimizers if not is_stock(outer) for each in _inner_first(outer)]
     before = [(each.param_groups, each.state, [*map(dict, each.param_groups)]) for each in family]
     yield
     for optimizer, (groups, state, options) in zip(family, before, strict=True):

@@ -20,7 +20,7 @@ from tune_sgd.errors import CheckpointError, SettingsError
 from tune_sgd.settings.checks import accepts
 from tune_sgd.utils.metrics import is_number, plain
 
-#: The options of each parameter group, by the index of its optimizer and its own.
+#: The options of each parameter group, by its place: (optimizer index, group index).
 Options = dict[tuple[int, int], dict[str, Any]]
 #: For each group, the saved group that held its parameters.
 Ancestors = Mapping[tuple[int, int], tuple[int, int]]
@@ -30,6 +30,8 @@ _PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
 
 class Schedule:
+    """Steps a run's schedulers at the right moments, and logs every change of an option."""
+
     def __init__(
         self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any], frequency: str | None
     ) -> None:
@@ -42,13 +44,13 @@ class Schedule:
         self._built_schedulers = self.scheduler_states()
         self._by_optimizer = _sort_by_optimizer(optimizers, schedulers, self._due.get("update", []))
         self._updates = 0
-        #: Whether the last `load` found the schedule built as the saved one was.
+        #: Whether the last `load` found this schedule built exactly like the saved one.
         self.is_as_saved = False
         self._known = self._options()
         self._used: Options = {}
         self._log: list[list[Any]] = []
         self._stepping = False
-        #: Gives a plateau scheduler that the user steps the same metric on every rank.
+        #: Makes the metric that the user passes to a plateau scheduler equal on all ranks.
         self.reduce: Callable[[Any], Any] = lambda metric: metric
         for index, scheduler in enumerate(schedulers):
             self._intercept(index, scheduler)
@@ -58,10 +60,11 @@ class Schedule:
             optimizer._opt_called = True  # type: ignore[attr-defined]
 
     def follows(self, *moments: str) -> bool:
+        """Whether any scheduler is stepped at one of these moments."""
         return any(self._due.get(moment) for moment in moments)
 
     def incomplete_states(self) -> dict[int, Collection[str]]:
-        """The schedulers that hold more than their saved state, with the attributes that it has."""
+        """For each scheduler whose `state_dict` misses attributes, the names that it does hold."""
         found: dict[int, Collection[str]] = {}
         for index, state in enumerate(self._built_schedulers):
             scheduler = self.schedulers[index]
@@ -72,7 +75,7 @@ class Schedule:
         return found
 
     def note_use(self, index: int) -> None:
-        """Called before each step of the optimizer `index`."""
+        """Records the options that the optimizer `index` is about to step with."""
         for number, group in enumerate(self.optimizers[index].param_groups):
             self._used[index, number] = {name: plain(group.get(name)) for name in _REPORTED}
 
@@ -102,7 +105,7 @@ class Schedule:
             self._step([index], (metric,), {})
 
     def values_in_use(self) -> dict[str, float]:
-        """The rates of the last step."""
+        """The learning rates and other reported options, as the last step used them."""
         return reported_options((self._options() | self._used).values())
 
     def state_dict(self) -> dict[str, Any]:
@@ -118,7 +121,7 @@ class Schedule:
         }
 
     def scheduler_states(self) -> list[Any]:
-        """Copies. None stands for one that a checkpoint cannot hold, which the log restores."""
+        """Each scheduler's encoded state, or None if only a replay of the log can restore it."""
         return [_encoded_state(scheduler) for scheduler in self.schedulers]
 
     def load(
@@ -135,7 +138,7 @@ class Schedule:
             saved: From `state_dict`, decoded.
             states: From `scheduler_states`.
             unchanged: Whether the config and the parameter groups are the saved ones.
-            ancestors: See `Ancestors`.
+            ancestors: For each parameter group, the saved group that held its parameters.
             position: The steps that a scheduler of each frequency has taken.
         """
         own = decode(self.state_dict())
@@ -190,8 +193,10 @@ class Schedule:
     def _replay_changes(
         self, changes: Mapping[tuple[int, int, str], Any], was_built: Options, ancestors: Ancestors
     ) -> None:
+        """Applies a "set" entry. A rate keeps its ratio to the built one, which may differ now."""
         for place, ancestor in ancestors.items():
-            old, new = was_built[ancestor], self._built[place]
+            old = was_built[ancestor]
+            new = self._built[place]
             for (*where, name), value in changes.items():
                 if tuple(where) != ancestor:
                     continue
@@ -238,7 +243,7 @@ class Schedule:
                     "call, or set scheduler_step_freq='manual'."
                 )
 
-        # A subclass, because an attribute would become part of the scheduler's state_dict().
+        # Overrides in a subclass, because an attribute would enter the scheduler's state_dict().
         scheduler.__class__ = type(original.__name__, (original,), {"step": step})
 
     def _options(self) -> Options:
@@ -246,9 +251,11 @@ class Schedule:
         return {place: _options_of(group) for place, group in groups.items()}
 
     def _note_changes(self) -> None:
-        now, changes = self._options(), {}
+        """Logs the options that anything but a logged step has changed since the last call."""
+        now = self._options()
+        changes = {}
         for place, options in now.items():
-            # All of a new group counts as set, so that a replay undoes the steps before it came.
+            # All options of a new group are logged as set, so that a replay ignores earlier steps.
             self._built.setdefault(place, options)
             known = self._known.get(place, {})
             for name, value in options.items():
@@ -306,6 +313,7 @@ def _differs(value: Any, known: Any) -> bool:
 
 
 def base_rate(options: Mapping[str, Any]) -> float:
+    """A parameter group's learning rate before any scheduler changed it."""
     return float(options.get("initial_lr", options["lr"]))
 
 
@@ -334,7 +342,8 @@ def _sort_by_optimizer(
 def _sort_by_moment(schedulers: Sequence[Any], frequency: str | None) -> dict[str, list[int]]:
     due: dict[str, list[int]] = {}
     for index, scheduler in enumerate(schedulers):
-        name, moment = type(scheduler).__name__, frequency
+        name = type(scheduler).__name__
+        moment = frequency
         if isinstance(scheduler, ReduceLROnPlateau) and frequency != "manual":
             moment = "validation"
             if scheduler.mode != "min":

@@ -20,13 +20,12 @@ class AttrDict(dict[Any, Any]):
 
 
 def has_attribute_access(group: Mapping[Any, Any]) -> bool:
-    return hasattr(type(group), "__getattr__") or any(
-        k in group for k in getattr(group, "__dict__", ())
-    )
+    attributes = getattr(group, "__dict__", ())
+    return hasattr(type(group), "__getattr__") or any(name in group for name in attributes)
 
 
 def is_library_list(value: Any) -> bool:
-    """Whether it is a sequence of a config library's, such as OmegaConf's `ListConfig`."""
+    """Whether `value` is a config library's list, such as OmegaConf's `ListConfig`."""
     return (
         isinstance(value, Sequence)
         and type(value).__module__ not in ("builtins", "collections")
@@ -46,8 +45,8 @@ def as_mapping(value: Any) -> Mapping[Any, Any] | None:
 
 
 def leaves(config: Mapping[Any, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each value that is no group, with the keys that lead to it. An empty group is a value."""
-    # Not config.items(), which a GuardedConfig refuses.
+    """Each leaf of a nested config, with the keys that lead to it. An empty group is a leaf."""
+    # Uses dict.items, since a GuardedConfig refuses config.items().
     for key, value in dict.items(config) if isinstance(config, dict) else config.items():
         if isinstance(value, Mapping) and value:
             yield from leaves(value, (*path, key))

@@ -9,22 +9,22 @@ _T = TypeVar("_T")
 
 
 def is_sharded(value: Any) -> bool:
-    # Not by its class, whose import a driver that only loads a model should not pay for.
+    # Avoids importing DTensor, which is slow, in a driver that only loads a model.
     return isinstance(value, torch.Tensor) and hasattr(type(value), "device_mesh")
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """The memory that this rank holds of any tensor, outside autograd."""
+    """This rank's shard, detached. For a tensor that is not sharded, all of it."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()  # type: ignore[no-any-return]
 
 
 def whole(tensor: Any) -> torch.Tensor:
-    """Collective if the tensor is sharded."""
+    """The tensor with all its rows. Collective if it is sharded."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
 
 
 def rows_of(values: torch.Tensor, rank: int, ranks: int) -> torch.Tensor:
-    """A view. The last ranks may get fewer rows, or none."""
+    """A view of the rows that `rank` holds. The last ranks may get fewer rows, or none."""
     length = -(-len(values) // ranks)
     return values[rank * length : (rank + 1) * length]
 
@@ -34,7 +34,7 @@ def own_rows(values: torch.Tensor, like: Any) -> torch.Tensor:
 
 
 def sharded_like(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """A copy of whole `values`, held as `like` is. Of a mapped file it reads this rank's rows."""
+    """A copy of the whole `values`, sharded and placed as `like`. Only own rows are read."""
     if not is_sharded(like):
         return values.to(like.device, copy=True)
     copy = torch.empty_like(like, dtype=values.dtype)
@@ -43,7 +43,7 @@ def sharded_like(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: _T) -> _T:
-    """Through the plain dicts, lists and tuples of a checkpoint, in their order."""
+    """Applies `function` to each tensor in a checkpoint's dicts, lists and tuples, in order."""
     if isinstance(value, torch.Tensor):
         return function(value)  # type: ignore[no-any-return]
     kind: Any = type(value)
@@ -55,7 +55,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: _T) -> _T:
 
 
 def gathered(value: _T, wanted: bool) -> _T:
-    """Collective. `value` with whole tensors on the CPU where it is `wanted`, else with None."""
+    """Collective. `value` with each tensor whole and on the CPU, or None if not `wanted`."""
 
     def gather(tensor: torch.Tensor) -> torch.Tensor | None:
         values = whole(tensor)

@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Path]:
     """Yields an empty file beside `path`, which takes its place if the block succeeds.
 
-    If it is `durable`, a power cut too leaves either the old content or the new.
+    With `durable`, even a power cut leaves either the old content or the new.
     """
     target = Path(path).expanduser().resolve()
     partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex}.partial")
@@ -57,7 +57,7 @@ def sync(*paths: Path) -> None:
 
 
 def retrying(write: Callable[[], _T]) -> _T:
-    """Carries a write over storage that fails for a moment."""
+    """Calls `write`, and tries again a few times if the storage fails."""
     for wait_s in RETRY_WAITS_S:
         try:
             return write()
@@ -67,7 +67,8 @@ def retrying(write: Callable[[], _T]) -> _T:
 
 
 def is_whole_checkpoint(filesystem: Any, folder: str) -> bool:
-    """On a pyarrow filesystem. torch writes a zip archive, whose directory comes last."""
+    """Whether the checkpoint in `folder`, on a pyarrow filesystem, was written to its end."""
+    # torch writes a zip archive, whose directory comes last.
     try:
         with filesystem.open_input_file(posixpath.join(folder, CHECKPOINT_FILE)) as file:
             return zipfile.is_zipfile(file)
@@ -77,7 +78,7 @@ def is_whole_checkpoint(filesystem: Any, folder: str) -> bool:
 
 @dataclass(frozen=True)
 class SeenFile:
-    """A file as one process saw it. Another may use the path only if it finds that same file."""
+    """A path and its file's identity, so that another process can tell if it sees the same file."""
 
     path: str
     identity: tuple[int, ...]

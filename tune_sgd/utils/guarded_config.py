@@ -32,6 +32,7 @@ class GuardedConfig(dict[str, Any]):
 
 
 def _guard(name: str, whole: bool) -> None:
+    """Makes a method of dict check its key first, or all withheld keys if it reads the `whole`."""
     method = getattr(dict, name)
 
     def guarded(self: GuardedConfig, *args: Any) -> Any:
@@ -43,6 +44,6 @@ def _guard(name: str, whole: bool) -> None:
 
 for _name in ("get", "pop", "setdefault", "__contains__"):
     _guard(_name, whole=False)
-# Reading the whole dict, as in `f(**config)`, reads the withheld keys too.
+# These also cover `f(**config)`.
 for _name in ("keys", "values", "items", "copy", "__iter__", "__or__"):
     _guard(_name, whole=True)

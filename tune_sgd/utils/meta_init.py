@@ -1,4 +1,4 @@
-"""First values for a model built on the meta device, made one module at a time."""
+"""Initializing a model that was built on the meta device, one module at a time."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -34,6 +34,7 @@ def successor_of(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def retire(old: torch.Tensor, successor: torch.Tensor) -> None:
+    """Makes any later use of the replaced parameter `old` raise."""
     if isinstance(old, nn.Parameter):
         old.__class__ = _Replaced
         vars(old)["successor"] = successor
@@ -58,7 +59,7 @@ def put(holders: Holders, old: torch.Tensor, values: torch.Tensor) -> torch.Tens
 
 
 def draw_seed(model: nn.Module) -> int | None:
-    """For `first_values`. A model with nothing on the meta device draws nothing."""
+    """A seed for `first_values`. None, without a draw, if nothing is on the meta device."""
     if not any(tensor.is_meta for tensor in holders_of(model)):
         return None
     return int(torch.randint(2**62, (), device="cpu"))
@@ -81,12 +82,13 @@ def first_values(model: nn.Module, seed: int | None) -> Iterator[tuple[torch.Ten
     first_held: dict[nn.Module, list[torch.Tensor]] = {}
     for old in (old for old in holders if old.is_meta):
         first_held.setdefault(holders[old][0][0], []).append(old)
-    # How often the constructor wrote to each tensor.
+    # How often the constructor wrote to each tensor. Fewer writes below mean that some were lost.
     writes = {old: old._version for old in holders}
     lost: list[str] = []
     with _holding(holders, real):
         for prefix, module in model.named_modules():
-            if not (own := first_held.get(module)):
+            own = first_held.get(module)
+            if not own:
                 continue
             with _holding(holders, {old: _unset_like(old) for old in own}):
                 with isolated_rng(derive_seed(seed, prefix)), torch.no_grad():
@@ -109,6 +111,7 @@ def first_values(model: nn.Module, seed: int | None) -> Iterator[tuple[torch.Ten
 
 @contextmanager
 def _holding(holders: Holders, others: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
+    """Inside the block, the model holds each value of `others` in place of its key."""
     for old, values in others.items():
         put(holders, old, values)
     try:
@@ -119,7 +122,7 @@ def _holding(holders: Holders, others: Mapping[torch.Tensor, torch.Tensor]) -> I
 
 
 def _unset_like(tensor: torch.Tensor) -> torch.Tensor:
-    """With all bits set, which is NaN in every floating-point type."""
+    """A CPU tensor with all bits set, which is NaN in every floating-point type."""
     values = torch.full((tensor.nbytes,), 255, dtype=torch.uint8, device="cpu")
     empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
     return empty.set_(values.untyped_storage(), 0, tensor.shape)  # type: ignore[call-overload,no-any-return]

@@ -15,7 +15,7 @@ from tune_sgd.errors import SettingsError
 
 
 class ModulesByName:
-    """Lets a cloudpickle `Pickler` take torch's modules that have classes of their own.
+    """A mixin that lets cloudpickle take Python modules of a `ModuleType` subclass, as torch has.
 
     Without it, a script's function that merely names `torch.backends.cudnn`, or both
     `torch.distributed` and `self.config`, cannot be pickled.
@@ -28,7 +28,7 @@ class ModulesByName:
         return super().reducer_override(value)  # type: ignore[misc]
 
 
-class _Pickler(ModulesByName, cloudpickle.Pickler):
+class _CloudPickler(ModulesByName, cloudpickle.Pickler):
     pass
 
 
@@ -57,7 +57,7 @@ class Serialized:
     digest: str
     #: The bytes, or a reference to them in Ray's object store.
     payload: Any = field(compare=False)
-    _pickler: ClassVar[Any] = _Pickler
+    _pickler: ClassVar[Any] = _CloudPickler
 
     @classmethod
     def dumps(cls, value: Any) -> bytes:
@@ -82,6 +82,7 @@ class Serialized:
 
 
 def _culprit(kind: type[Serialized], value: Any, name: str) -> str:
+    """Names the entry of a dict that cannot be pickled, or else the whole value."""
     for key, item in value.items() if isinstance(value, dict) else ():
         try:
             kind.dumps(item)

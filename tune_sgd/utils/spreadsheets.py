@@ -15,5 +15,5 @@ def inert(cell: Any) -> Any:
 
 
 def inert_row(row: dict[str, Any]) -> dict[str, Any]:
-    """For a flat row, whose keys are the header's cells."""
+    """Applies `inert` to a flat row's values, and to its keys, which form the header."""
     return {inert(key): inert(cell) for key, cell in row.items()}

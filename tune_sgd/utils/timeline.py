@@ -22,8 +22,9 @@ class Timeline:
         self._spans = []
 
     def stop(self) -> list[Span]:
-        spans, self._spans = self._spans, None
-        return spans or []
+        spans = self._spans or []
+        self._spans = None
+        return spans
 
     def span(self, name: str) -> AbstractContextManager[None]:
         return _OFF if self._spans is None else self._record(name, self._spans)

@@ -10,6 +10,8 @@ from tune_sgd.settings.groups import ReplicaSettings, RunSettings, StrategySetti
 
 @dataclass(frozen=True, kw_only=True)
 class StepwiseSettings(ReplicaSettings, StrategySettings, RunSettings):
+    """What `DistributedSGD` takes."""
+
     runner = "tune_sgd.runners.stepwise.runner:StepwiseRunner"
 
     model_creator: Creator | None = setting(
