@@ -51,35 +51,39 @@ def _parser() -> argparse.ArgumentParser:
 
 def _report(args: argparse.Namespace) -> None:
     from tune_sgd.analysis import report
-    from tune_sgd.analysis.folder import Folder
-    from tune_sgd.analysis.sweep import Sweep
+    from tune_sgd.analysis.result_table import ResultTable
+    from tune_sgd.storage.folder import Folder
 
     if args.watch and "://" not in args.folder:
         _wait_for_files(Path(args.folder).expanduser())
-    sweep = Sweep(Folder(args.folder))
-    goal = report.goal_of(sweep, args.metric, args.mode)
-    table = report.leaderboard(sweep, goal)
+    results = ResultTable(Folder(args.folder))
+    goal = report.goal_of(results, args.metric, args.mode)
+    table = report.leaderboard(results, goal)
     print(table.head(_PRINTED_ROWS).to_string(index=False))
     if len(table) > _PRINTED_ROWS:
         print(f"and {len(table) - _PRINTED_ROWS} more trials")
-    if hint := report.hint(sweep):
+    if hint := report.hint(results):
         print(hint)
-    folder = sweep.folder.path_of()
+    folder = results.folder.path_of()
     args.output = args.output or report.path_in(folder if isinstance(folder, Path) else Path())
-    report.write(sweep, goal, args.output, _WATCH_S if args.watch else None)
+    report.write(results, goal, args.output, _WATCH_S if args.watch else None)
     print(f"Report: {args.output}", flush=True)
     if not args.watch:
         return
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             time.sleep(_WATCH_S)
-            before, sweep = sweep, Sweep(Folder(args.folder))
-            if not sweep.trials.equals(before.trials):
-                goal = report.goal_of(sweep, args.metric, args.mode)
-                report.write(sweep, goal, args.output, _WATCH_S)
-                print(f"Updated: {len(sweep.trials)} trials, {len(sweep.rows)} results", flush=True)
+            before = results
+            results = ResultTable(Folder(args.folder))
+            if not results.trials.equals(before.trials):
+                goal = report.goal_of(results, args.metric, args.mode)
+                report.write(results, goal, args.output, _WATCH_S)
+                print(
+                    f"Updated: {len(results.trials)} trials, {len(results.rows)} results",
+                    flush=True,
+                )
     # A page that nothing updates should stop reloading.
-    report.write(sweep, goal, args.output)
+    report.write(results, goal, args.output)
 
 
 def _wait_for_files(folder: Path) -> None:

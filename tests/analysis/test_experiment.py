@@ -148,7 +148,7 @@ def test_other_line_ends_and_a_byte_order_mark_change_nothing(pbt, end):
         (9, "0.1,", "?,", [1.5, 1.4, 0.5]),
         (8, '"time_s": 0.1', '"time_s": "0.1"', [1.5, 1.4, 0.5, 0.1]),
         (8, '"iteration"', '"other"', [1.5, 1.4, 0.5, 0.1]),
-        (2, '"format": 1', '"format": "1"', [0.5, 0.1]),
+        (2, '"format": 2', '"format": "2"', [0.5, 0.1]),
         (6, '"lr": 0.08', '"lr": ?', [1.5, 1.4]),
         (6, '"parent"', '"other"', [1.5, 1.4]),
         (6, '"start"', '"strat"', [1.5, 1.4]),
@@ -217,7 +217,7 @@ def test_bad_questions(pbt, tmp_path):
     with pytest.raises(TuneSGDError, match=r"not a Tune experiment\. Did you mean .*été 2026"):
         load_experiment(tmp_path)
     file = pbt / "trial_a" / "tune_sgd_history.jsonl"
-    file.write_text(file.read_text().replace('"format": 1', '"format": 3'))
+    file.write_text(file.read_text().replace('"format": 2', '"format": 3'))
     with pytest.raises(TuneSGDError, match="Upgrade"):
         load_experiment(pbt)
 

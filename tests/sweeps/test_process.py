@@ -21,7 +21,7 @@ from tests.trial.test_patches import Counter
 from tune_sgd import SettingsError, sweep
 from tune_sgd.patches import tune as patches
 from tune_sgd.patches.tune import base
-from tune_sgd.sweeps.store import opened
+from tune_sgd.storage.store import opened
 
 ONE = {"space": {"lr": 0.1}, "metric": "val_loss", "max_iterations": 1}
 

@@ -21,6 +21,9 @@ from tests.function import scripts
 from tests.sweeps import killed
 from tests.trial import sweeps
 from tune_sgd import SettingsError, TuneSGDError, sweep
+from tune_sgd.sweeps import front
+from tune_sgd.sweeps.messages import AddConfig, StopSweep, StopTrial
+from tune_sgd.sweeps.study import Study
 
 RATES = {"lr": tune.loguniform(1e-3, 0.3)}
 
@@ -311,3 +314,42 @@ def test_another_experiments_folder_is_refused(tmp_path):
     (tmp_path / "experiment_state-2026.json").touch()
     with pytest.raises(SettingsError, match="sweep did not start"):
         sweep(quick(), path=tmp_path, metric="val_loss")
+
+
+@pytest.fixture
+def commanding(monkeypatch):
+    """A callback that gives the running study a command at the sweep's second result."""
+    studies = []
+    monkeypatch.setattr(front, "Study", lambda *args: studies.append(Study(*args)) or studies[-1])
+
+    class Commanding(tune.Callback):
+        def __init__(self, command):
+            self.command = command
+            self.results = 0
+
+        def on_trial_result(self, trial, **_):
+            self.results += 1
+            if self.results == 2:
+                studies[-1].command(self.command(trial.trial_id))
+
+    return Commanding
+
+
+@pytest.mark.parametrize(
+    ("command", "at_first", "in_the_end"),
+    [
+        (StopTrial, {1: 3, 2: 4}, {1: 3, 2: 4}),
+        (lambda _: StopSweep(), {1: 2}, {1: 4, 2: 4}),
+        (lambda _: AddConfig({"lr": 9}), {1: 4, 9: 4, 2: 4}, {1: 4, 9: 4, 2: 4}),
+    ],
+    ids=["stop a trial", "stop the sweep", "add a config"],
+)
+def test_tune_carries_out_a_command(small_ray, tmp_path, commanding, command, at_first, in_the_end):
+    def iterations(**options):
+        call = {"path": tmp_path, "metric": "val_loss", "max_concurrent_trials": 1}
+        space = {"lr": tune.grid_search([1, 2])}
+        history = sweep(quick(), space, max_iterations=4, **call, **options).history
+        return history["config/lr"].value_counts().to_dict()
+
+    assert iterations(callbacks=[commanding(command)]) == at_first
+    assert iterations() == in_the_end

@@ -26,10 +26,10 @@ from tensorboard.plugins.hparams.backend_context import Context
 from tests.conftest import ROOT, has_all_cpus, wait_until
 from tests.trial import sweeps
 from tune_sgd import PopulationBasedTraining
-from tune_sgd.analysis.folder import Folder
 from tune_sgd.patches import tune as patches
 from tune_sgd.patches.tune import base, one_save
 from tune_sgd.patches.tune.storage import storage_of
+from tune_sgd.storage.folder import Folder
 
 
 class Counter(tune.Trainable):

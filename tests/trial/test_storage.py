@@ -20,7 +20,7 @@ from tests.trial import sweeps
 from tune_sgd import load_experiment
 from tune_sgd.storage import ledger
 from tune_sgd.storage.history_writer import HistoryWriter
-from tune_sgd.sweeps.store import Store
+from tune_sgd.storage.store import Store
 from tune_sgd.utils import files
 
 

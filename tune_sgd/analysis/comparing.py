@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tune_sgd.analysis.sweep import Goal, Sweep, listed
+from tune_sgd.analysis.result_table import Goal, ResultTable, listed
 from tune_sgd.errors import SettingsError, TuneSGDError, warn
 
 #: Optuna's forest is slow on more.
@@ -18,17 +18,19 @@ def names_in(over: str | Sequence[str]) -> list[str]:
     return [str(n).removeprefix("config/") for n in ([over] if isinstance(over, str) else over)]
 
 
-def summary(sweep: Sweep, goal: Goal, over: str | Sequence[str]) -> pd.DataFrame:
+def summary(results: ResultTable, goal: Goal, over: str | Sequence[str]) -> pd.DataFrame:
     """A row for each config, best first. The index is the number of its best trial's best row."""
     names = names_in(over)
     columns = [f"config/{name}" for name in names]
-    if not columns or not set(columns) <= set(sweep.trials.columns):
-        known = [name.removeprefix("config/") for name in sweep.searched]
+    if not columns or not set(columns) <= set(results.trials.columns):
+        known = [name.removeprefix("config/") for name in results.searched]
         raise SettingsError(f"over={over!r} names no hyperparameter. These vary: {listed(known)}.")
-    leaders, others = sweep.leaders(goal), [name for name in sweep.searched if name not in columns]
+    leaders = results.leaders(goal)
+    others = [name for name in results.searched if name not in columns]
     # A trial that did not finish might have scored better, so it must not pass for a whole fold.
-    status = leaders["trial_id"].map(sweep.trials.set_index("trial_id")["status"])
-    if len(partial := leaders["trial_id"][status.isin(["ERROR", "RUNNING", "PAUSED", "PENDING"])]):
+    status = leaders["trial_id"].map(results.trials.set_index("trial_id")["status"])
+    partial = leaders["trial_id"][status.isin(["ERROR", "RUNNING", "PAUSED", "PENDING"])]
+    if len(partial):
         if len(partial) == len(leaders):
             raise TuneSGDError("No trial has finished with a score, so there is no summary yet.")
         warn(f"Left out the trials that failed or are not finished: {listed(partial.tolist())}.")
@@ -48,14 +50,15 @@ def summary(sweep: Sweep, goal: Goal, over: str | Sequence[str]) -> pd.DataFrame
     return table.iloc[np.lexsort((goal.sign * table["mean"].to_numpy(), is_short.to_numpy()))]
 
 
-def importances(sweep: Sweep, goal: Goal, iteration: int | None) -> "pd.Series[float]":
-    rows = _at_equal_budget(sweep, iteration)
+def importances(results: ResultTable, goal: Goal, iteration: int | None) -> "pd.Series[float]":
+    rows = _at_equal_budget(results, iteration)
     scores = rows[goal.metric].where(np.isfinite(rows[goal.metric]))
     if "diverged" in rows:
         worst = goal.sign * (goal.sign * scores).max()
         scores = scores.mask(rows["diverged"].eq(True), worst)
-    rows, scores = rows[scores.notna()], scores.dropna()
-    names = [name for name in sweep.searched if rows[name].map(repr).nunique() > 1]
+    rows = rows[scores.notna()]
+    scores = scores.dropna()
+    names = [name for name in results.searched if rows[name].map(repr).nunique() > 1]
     if len(rows) < 3 or not names or scores.nunique() < 2:
         raise TuneSGDError(
             "Importances need at least 3 trials that differ in their hyperparameters and scores, "
@@ -68,20 +71,21 @@ def importances(sweep: Sweep, goal: Goal, iteration: int | None) -> "pd.Series[f
     return pd.Series(named, name=title, dtype=float)
 
 
-def _at_equal_budget(sweep: Sweep, iteration: int | None) -> pd.DataFrame:
+def _at_equal_budget(results: ResultTable, iteration: int | None) -> pd.DataFrame:
     """Each trial's first row of one iteration. By default, the last that early stopping spared."""
-    rows, trials = sweep.rows, sweep.trials
+    rows = results.rows
+    trials = results.trials
     is_sound = trials["diverged"].ne(True) if "diverged" in trials else True
     ended = trials[trials["status"].eq("TERMINATED") & is_sound]
     if iteration is None:
         reached = (ended if len(ended) else trials)["training_iteration"]
         # After an exploit, a score is no longer the work of one config.
-        mutated = rows["training_iteration"].iloc[sweep.mutations] - 1
+        mutated = rows["training_iteration"].iloc[results.mutations] - 1
         iteration = max(1, int(pd.concat([reached, mutated]).min()))
     rows = rows[rows["training_iteration"] <= iteration]
     at = rows[rows["training_iteration"] == iteration]
-    # One that ended as it diverged would have been no better later on. But once other bad trials
-    # have been stopped, it alone would stand for them all.
+    # A trial that ended as it diverged would have been no better later on. But once other bad
+    # trials have been stopped, it alone would stand for them all.
     if "diverged" in rows and not ended["training_iteration"].lt(iteration).any():
         at = pd.concat([at, rows[rows["diverged"].eq(True)].assign(training_iteration=iteration)])
     return at.drop_duplicates("trial_id").reset_index(drop=True)
@@ -94,17 +98,17 @@ def _fanova(configs: pd.DataFrame, scores: "pd.Series[float]") -> dict[str, floa
     except ImportError:
         raise TuneSGDError("Importances need Optuna. Run pip install 'tune_sgd[optuna]'.") from None
     values: dict[str, list[Any]] = {}
-    kinds: dict[str, Any] = {}
-    for name in configs:
+    kinds: dict[str, optuna.distributions.BaseDistribution] = {}
+    for name in map(str, configs):
         column = configs[name]
         if pd.api.types.is_numeric_dtype(column) and not column.hasnans:
-            values[str(name)] = numbers = column.astype(float).tolist()
-            low, high = min(numbers), max(numbers)
-            is_log = 0 < 20 * low <= high
-            kinds[str(name)] = optuna.distributions.FloatDistribution(low, high, log=is_log)
+            values[name] = column.astype(float).tolist()
+            low = min(values[name])
+            high = max(values[name])
+            kinds[name] = optuna.distributions.FloatDistribution(low, high, 0 < 20 * low <= high)
         else:
-            values[str(name)] = texts = column.map(repr).tolist()
-            kinds[str(name)] = optuna.distributions.CategoricalDistribution(sorted(set(texts)))
+            values[name] = column.map(repr).tolist()
+            kinds[name] = optuna.distributions.CategoricalDistribution(sorted(set(values[name])))
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
+import posixpath
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,12 +15,11 @@ import numpy as np
 import pandas as pd
 
 from tune_sgd.analysis import comparing
-from tune_sgd.analysis.folder import Folder
-from tune_sgd.analysis.records import Checkpoint
-from tune_sgd.analysis.sweep import Goal, Sweep, listed
+from tune_sgd.analysis.result_table import Checkpoint, ResultTable, listed
 from tune_sgd.errors import CheckpointError, SettingsError, TuneSGDError
 from tune_sgd.settings.checks import check_count
 from tune_sgd.storage import history
+from tune_sgd.storage.folder import Folder
 from tune_sgd.utils.files import CHECKPOINT_FILE
 
 if TYPE_CHECKING:
@@ -34,7 +35,29 @@ def load_experiment(source: Any, storage_filesystem: Any = None) -> Experiment:
         source: The experiment's path or storage URI, an `ExperimentAnalysis` or a `ResultGrid`.
         storage_filesystem: The `pyarrow.fs.FileSystem` that a path is in, as Tune takes it.
     """
-    return Experiment(Folder(source, storage_filesystem))
+    if hasattr(source, "experiment_path"):
+        return Experiment(_folder_of_run(source, storage_filesystem))
+    if not isinstance(source, str | os.PathLike):
+        raise TuneSGDError(
+            f"Cannot load an experiment from a {type(source).__name__}. Give its path, an "
+            "ExperimentAnalysis or a ResultGrid."
+        )
+    return Experiment(Folder(os.fspath(source), storage_filesystem))
+
+
+def _folder_of_run(run: Any, filesystem: Any) -> Folder:
+    """An `ExperimentAnalysis` or a `ResultGrid` knows its mode, and which trials are its own."""
+    own: dict[str, str | None]
+    if hasattr(run, "get_best_result"):
+        # Only now, since it imports Ray.
+        from tune_sgd.patches.tune.storage import mode_of
+
+        own = {posixpath.basename(each.path): (each.metrics or {}).get("trial_id") for each in run}
+        return Folder(run.experiment_path, filesystem or run.filesystem, own, mode_of(run))
+    own = {posixpath.basename(each.path): getattr(each, "trial_id", None) for each in run.trials}
+    storage = run.trials[0].storage if run.trials else None
+    filesystem = filesystem or (storage and storage.storage_filesystem)
+    return Folder(run.experiment_path, filesystem, own, run.default_mode)
 
 
 class Experiment:
@@ -45,22 +68,22 @@ class Experiment:
     """
 
     def __init__(self, folder: Folder) -> None:
-        self._sweep = Sweep(folder)
+        self._results = ResultTable(folder)
         #: The name of the experiment's folder.
         self.name = folder.name
         #: A row for each reported result, with its own hyperparameters as `config/<name>`.
-        self.history = self._sweep.rows.copy(deep=False)
+        self.history = self._results.rows.copy(deep=False)
         #: Gives a trial's last config with its objects. Only `sweep` has those at hand.
         self._whole_config: Callable[[str], Mapping[str, Any]] = lambda trial_id: {}
 
     def __repr__(self) -> str:
-        trials = len(self._sweep.records.trials)
+        trials = len(self._results.states)
         return f"<Experiment {self.name}: {trials} trials, {len(self.history)} results>"
 
     @functools.cached_property
     def trials(self) -> pd.DataFrame:
         """A row for each trial: its status, errors, last scores and last hyperparameters."""
-        return self._sweep.trials.copy(deep=False)
+        return self._results.trials.copy(deep=False)
 
     def best_config(
         self,
@@ -76,15 +99,17 @@ class Experiment:
         It warns of each value that the history could not hold as it was: functions, classes and
         other objects are left out, and paths become text.
         """
-        goal = self._sweep.goal(metric, mode)
+        goal = self._results.goal(metric, mode)
         if over is None:
-            row, _ = self._best(goal, needs_checkpoint=False)
+            row, _, caveat = self._results.best_saved(goal)
+            if caveat:
+                warnings.warn(caveat, stacklevel=2)
         else:
-            row = comparing.summary(self._sweep, goal, over).index[0]
-        attempt = self._sweep.attempt_of(row)
+            row = comparing.summary(self._results, goal, over).index[0]
+        attempt = self._results.attempt_of(row)
         flat = history.hyperparameters(attempt.config)
         lost = {name: value for name, value in flat.items() if _holds(value, history.ObjectName)}
-        searched = {name: lost[name] for name in lost if f"config/{name}" in self._sweep.searched}
+        searched = {name: lost[name] for name in lost if f"config/{name}" in self._results.searched}
         for group in filter(None, (searched, {k: lost[k] for k in lost if k not in searched})):
             warnings.warn(
                 f"The best config also has {group}, which the history holds only by name. Add "
@@ -106,7 +131,7 @@ class Experiment:
         Trials that differ only in the hyperparameters `over`, such as "fold", share a config. One
         that has fewer scores than others comes after them.
         """
-        table = comparing.summary(self._sweep, self._sweep.goal(metric, mode), over)
+        table = comparing.summary(self._results, self._results.goal(metric, mode), over)
         return table.reset_index(drop=True)
 
     def importances(
@@ -118,7 +143,7 @@ class Experiment:
         mutated. A diverged trial counts with the worst score of the others.
         """
         iteration = None if iteration is None else check_count("iteration", iteration)
-        return comparing.importances(self._sweep, self._sweep.goal(metric, mode), iteration)
+        return comparing.importances(self._results, self._results.goal(metric, mode), iteration)
 
     def best_trainer(
         self, trainable: Any, metric: str | None = None, mode: str | None = None, **settings: Any
@@ -132,13 +157,15 @@ class Experiment:
         """
         from tune_sgd.trainer import PyTorchTrainer
 
-        row, checkpoint = self._best(self._sweep.goal(metric, mode))
-        attempt = self._sweep.attempt_of(row)
+        row, checkpoint = self._best(metric, mode)
+        attempt = self._results.attempt_of(row)
         given = {*settings, *(settings.get("config") or ())}
         config = _with_objects(attempt.config, self._whole_config(attempt.trial_id), given)
-        settings.setdefault("seed", int(self._sweep.rows["seed"].iloc[row]))
+        settings.setdefault("seed", int(self._results.rows["seed"].iloc[row]))
         trainer = PyTorchTrainer._of_trial(trainable, config, settings, self._file_of(checkpoint))
-        old, new = self._sweep.folder.checksums, trainable._checksums
+        ledger = self._results.folder.ledger
+        old = ledger.about.get("trainable") if ledger else None
+        new = trainable._checksums
         if changed := [name for name in new if old and old.get(name) != new[name]]:
             warnings.warn(
                 f"{', '.join(changed)} changed since the sweep, so the winner may score otherwise.",
@@ -148,9 +175,8 @@ class Experiment:
 
     def best_checkpoint(self, metric: str | None = None, mode: str | None = None) -> Path | str:
         """The folder of the best checkpoint. It warns if a better row had none."""
-        _, checkpoint = self._best(self._sweep.goal(metric, mode))
-        assert checkpoint is not None
-        return self._sweep.folder.path_of(checkpoint.trial_folder, checkpoint.name)
+        _, checkpoint = self._best(metric, mode)
+        return self._results.folder.path_of(checkpoint.trial_folder, checkpoint.name)
 
     def best_model(
         self,
@@ -162,9 +188,10 @@ class Experiment:
         """The model of `best_checkpoint`, as `load_model` gives it."""
         from tune_sgd.checkpoint.models import model_from
 
-        _, checkpoint = self._best(self._sweep.goal(metric, mode))
-        assert checkpoint is not None
-        name = self._sweep.folder.path_of(checkpoint.trial_folder, checkpoint.name, CHECKPOINT_FILE)
+        _, checkpoint = self._best(metric, mode)
+        name = self._results.folder.path_of(
+            checkpoint.trial_folder, checkpoint.name, CHECKPOINT_FILE
+        )
         return model_from(self._file_of(checkpoint), str(name), model_creator, config)
 
     def lineage(self, trial_id: str) -> pd.DataFrame:
@@ -172,32 +199,32 @@ class Experiment:
 
         `trial_id` is the chain of donors, and the `config/` columns are the schedule.
         """
-        rows = np.flatnonzero(self._sweep.rows["trial_id"] == trial_id)
+        rows = np.flatnonzero(self._results.rows["trial_id"] == trial_id)
         if not len(rows):
-            known = self._sweep.rows["trial_id"].unique()
+            known = self._results.rows["trial_id"].unique()
             raise TuneSGDError(f"No trial {trial_id!r} has results. These have: {listed(known)}.")
-        return self._sweep.ancestry(rows[-1])
+        return self._results.ancestry(rows[-1])
 
     def plot_learning_curves(self, metric: str | None = None, mode: str | None = None) -> Figure:
         """Each trial's score by iteration, with a cross where a trial was stopped early."""
         from tune_sgd.analysis import plots
 
-        return plots.learning_curves(self._sweep, self._sweep.goal(metric, mode))
+        return plots.learning_curves(self._results, self._results.goal(metric, mode))
 
     def plot_hyperparameters(self, metric: str | None = None, mode: str | None = None) -> Figure:
         """Each trial's best score against each hyperparameter that varies."""
         from tune_sgd.analysis import plots
 
-        return plots.hyperparameters(self._sweep, self._sweep.goal(metric, mode))
+        return plots.hyperparameters(self._results, self._results.goal(metric, mode))
 
     def plot_schedule(self, trial_id: str | None = None) -> Figure:
         """The hyperparameters along a trial's lineage, by default the best row's."""
         from tune_sgd.analysis import plots
 
         if trial_id is None:
-            best = self._sweep.ranked(self._sweep.goal(None, None))[0]
-            return plots.schedule(self._sweep, self._sweep.ancestry(best))
-        return plots.schedule(self._sweep, self.lineage(trial_id))
+            best = self._results.ranked(self._results.goal(None, None))[0]
+            return plots.schedule(self._results, self._results.ancestry(best))
+        return plots.schedule(self._results, self.lineage(trial_id))
 
     def plot_parallel_coordinates(
         self, metric: str | None = None, mode: str | None = None
@@ -205,33 +232,32 @@ class Experiment:
         """A line for each trial, through its hyperparameters and its best score."""
         from tune_sgd.analysis import plots
 
-        return plots.parallel_coordinates(self._sweep, self._sweep.goal(metric, mode))
+        return plots.parallel_coordinates(self._results, self._results.goal(metric, mode))
 
     def plot_time(self) -> Figure:
         """Where the trials' time went."""
         from tune_sgd.analysis import plots
 
-        return plots.time_spent(self._sweep.time_spent())
+        return plots.time_spent(self._results.time_spent())
 
     def plot_workers(self) -> Figure:
         """How many workers and trials were busy over time."""
         from tune_sgd.analysis import plots
 
-        return plots.workers(self._sweep.workers_in_use())
+        return plots.workers(self._results.workers_in_use())
 
-    def _best(self, goal: Goal, needs_checkpoint: bool = True) -> tuple[int, Checkpoint | None]:
-        row, checkpoint, caveat = self._sweep.best_saved(goal)
-        if checkpoint is None and needs_checkpoint:
+    def _best(self, metric: str | None, mode: str | None) -> tuple[int, Checkpoint]:
+        row, checkpoint, caveat = self._results.best_saved(self._results.goal(metric, mode))
+        if checkpoint is None:
             raise CheckpointError(caveat)
         if caveat:
             warnings.warn(caveat, stacklevel=3)
         return row, checkpoint
 
-    def _file_of(self, checkpoint: Checkpoint | None) -> Path | bytes:
-        assert checkpoint is not None
+    def _file_of(self, checkpoint: Checkpoint) -> Path | bytes:
         parts = checkpoint.trial_folder, checkpoint.name, CHECKPOINT_FILE
-        path = self._sweep.folder.path_of(*parts)
-        return path if isinstance(path, Path) else self._sweep.folder.read(*parts)
+        path = self._results.folder.path_of(*parts)
+        return path if isinstance(path, Path) else self._results.folder.read(*parts)
 
 
 def _with_objects(
@@ -260,7 +286,7 @@ def _with_objects(
 
 
 def _without_keys(config: dict[str, Any], names: set[str], prefix: str = "") -> dict[str, Any]:
-    """`names` are as in the frames' columns."""
+    """`config` without the hyperparameters `names`, which are spelt as in the frames' columns."""
     kept = {key: value for key, value in config.items() if f"{prefix}{key}" not in names}
     for key, value in kept.items():
         if names and isinstance(value, dict):
@@ -278,7 +304,7 @@ def _holds(value: Any, kind: type) -> bool:
 
 
 def _without_objects(value: Any) -> Any:
-    """A copy, so that the caller may change it."""
+    """A copy of `value` without what the history holds only by name."""
     if isinstance(value, dict):
         kept = {
             k: v

@@ -9,24 +9,28 @@ import numpy as np
 import pandas as pd
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import XAxis, YAxis
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from tune_sgd.analysis.sweep import Goal, Sweep
+from tune_sgd.analysis.result_table import Goal, ResultTable
 
 _LEADERS = ("#1d62c9", "#e07b00", "#1a9467")
-_GREY, _INK = "#a9b1bd", "#39414d"
+_GREY = "#a9b1bd"
+_INK = "#39414d"
 _WIDTH = 9.5
 _EARLY = "stopped early"
 _SCHEDULE_LABELS = ("other trials", "this lineage", "cloned into another trial")
-_MOST_CURVES, _MOST_PANELS, _MOST_CATEGORIES = 300, 12, 12
+_MOST_CURVES = 300
+_MOST_PANELS = 12
+_MOST_CATEGORIES = 12
 
 
-def learning_curves(sweep: Sweep, goal: Goal) -> Figure:
+def learning_curves(results: ResultTable, goal: Goal) -> Figure:
     figure, (axes,) = _panels(1, height=4.0)
-    rows, ranking = sweep.rows, sweep.leaders(goal)["trial_id"].tolist()
-    steps, scores = rows["training_iteration"].to_numpy(float), rows[goal.metric].to_numpy(float)
-    curves = _curves(sweep, _thinned(ranking), steps, scores)
+    ranking = results.leaders(goal)["trial_id"].tolist()
+    scores = results.rows[goal.metric].to_numpy(float)
+    curves = _curves(results, _thinned(ranking), scores)
     others = [piece for trial in list(curves)[len(_LEADERS) :] for piece in curves[trial]]
     alpha = _opacity(len(curves))
     axes.add_collection(LineCollection(others, colors=_GREY, linewidths=0.9, alpha=alpha))
@@ -37,9 +41,9 @@ def learning_curves(sweep: Sweep, goal: Goal) -> Figure:
             style |= {"marker": "o" if len(piece) == 1 else None, "markersize": 3}
             axes.plot(*piece.T, label=label, **style)
 
-    trials = sweep.trials
+    trials = results.trials
     ended = trials[trials["trial_id"].isin(curves) & trials["status"].isin(["TERMINATED", "ERROR"])]
-    early = ended[ended["training_iteration"] < steps.max()]
+    early = ended[ended["training_iteration"] < results.rows["training_iteration"].max()]
     if len(early):
         marker: Any = {"marker": "x", "s": 26, "linewidths": 1.1, "color": _INK, "zorder": 6}
         axes.scatter(early["training_iteration"], early[goal.metric], **marker, label=_EARLY)
@@ -52,8 +56,9 @@ def learning_curves(sweep: Sweep, goal: Goal) -> Figure:
     return figure
 
 
-def hyperparameters(sweep: Sweep, goal: Goal) -> Figure:
-    leaders, names = sweep.leaders(goal), sweep.searched[:_MOST_PANELS]
+def hyperparameters(results: ResultTable, goal: Goal) -> Figure:
+    leaders = results.leaders(goal)
+    names = results.searched[:_MOST_PANELS]
     figure, panels = _panels(len(names), height=2.9, share_y=True)
     scores = leaders[goal.metric].to_numpy(float)
     for index, (axes, name) in enumerate(zip(panels, names, strict=False)):
@@ -70,17 +75,17 @@ def hyperparameters(sweep: Sweep, goal: Goal) -> Figure:
     return figure
 
 
-def schedule(sweep: Sweep, lineage: pd.DataFrame) -> Figure:
-    names = sweep.searched[:_MOST_PANELS]
+def schedule(results: ResultTable, lineage: pd.DataFrame) -> Figure:
+    names = results.searched[:_MOST_PANELS]
     figure, panels = _panels(len(names), height=2.9)
-    rows = sweep.rows
+    rows = results.rows
     trials = _thinned(rows["trial_id"].unique().tolist())
     steps = lineage["training_iteration"].to_numpy()
     handovers = np.flatnonzero(lineage["trial_id"].ne(lineage["trial_id"].shift()))[1:]
     for index, (axes, name) in enumerate(zip(panels, names, strict=False)):
         places = _place_on(axes.yaxis, pd.concat([rows[name], lineage[name]]))
-        everyone, own = places[: len(rows)], places[len(rows) :]
-        curves = _curves(sweep, trials, rows["training_iteration"].to_numpy(float), everyone)
+        everyone, own = np.split(places, [len(rows)])
+        curves = _curves(results, trials, everyone)
         # A row's values held through the iteration that ends at it.
         pieces = [np.vstack([p[0] - (1, 0), p]) for trial in curves.values() for p in trial]
         labels = [None] * 3 if index else _SCHEDULE_LABELS
@@ -97,8 +102,9 @@ def schedule(sweep: Sweep, lineage: pd.DataFrame) -> Figure:
     return figure
 
 
-def parallel_coordinates(sweep: Sweep, goal: Goal) -> Figure:
-    leaders, names = sweep.leaders(goal), sweep.searched[:_MOST_PANELS]
+def parallel_coordinates(results: ResultTable, goal: Goal) -> Figure:
+    leaders = results.leaders(goal)
+    names = results.searched[:_MOST_PANELS]
     leaders = leaders[leaders["trial_id"].isin(_thinned(leaders["trial_id"].tolist()))]
     figure, (axes,) = _panels(min(1, len(names)), height=3.4)
     if not names:
@@ -213,10 +219,12 @@ def _opacity(count: int) -> float:
 
 
 def _curves(
-    sweep: Sweep, trials: list[str], steps: np.ndarray, values: np.ndarray
+    results: ResultTable, trials: list[str], values: np.ndarray
 ) -> dict[str, list[np.ndarray]]:
     """Each trial's points, in pieces that break where it took over other weights."""
-    rows_of, jumps = sweep.rows.groupby("trial_id").indices, np.array(sweep.jumps)
+    rows_of = results.rows.groupby("trial_id").indices
+    steps = results.rows["training_iteration"].to_numpy(float)
+    jumps = np.array(results.jumps)
     curves = {}
     for trial in trials:
         rows = np.asarray(rows_of[trial])
@@ -232,7 +240,7 @@ def _count_iterations(axes: Axes) -> None:
     axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
 
 
-def _use_log_scale(axis: Any, values: np.ndarray) -> None:
+def _use_log_scale(axis: XAxis | YAxis, values: np.ndarray) -> None:
     axis.axes.set(**{f"{axis.axis_name}scale": "log"})
     decades = math.log10(values.max() / values.min())
     ticks = (1.0, 2.0, 5.0) if decades < 2 else (1.0,)
@@ -250,7 +258,7 @@ def _scale_scores(axes: Axes, scores: np.ndarray, goal: Goal) -> None:
         axes.set_ylim(scores.min() / 1.2, top * 1.2)
 
 
-def _place_on(axis: Any, values: pd.Series) -> np.ndarray:
+def _place_on(axis: XAxis | YAxis, values: pd.Series) -> np.ndarray:
     """Sets up the axis for a hyperparameter, and returns where each value goes."""
     is_numeric = pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values)
     # A few values and None are a choice, in which None must get its place.
@@ -271,7 +279,7 @@ def _place_on(axis: Any, values: pd.Series) -> np.ndarray:
     )
     stride = math.ceil(len(names) / _MOST_CATEGORIES)
     is_crowded = axis.axis_name == "x" and sum(map(len, names)) > 28
-    slanted = {"rotation": 30, "ha": "right"} if is_crowded else {}
+    slanted: dict[str, Any] = {"rotation": 30, "ha": "right"} if is_crowded else {}
     labels = [_text(name[:24]) for name in names[::stride]]
     axis.set_ticks(range(0, len(names), stride), labels, **slanted)
     axis.axes.set(**{f"{axis.axis_name}lim": (-0.5, len(names) - 0.5)})

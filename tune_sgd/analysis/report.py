@@ -16,7 +16,7 @@ import jinja2
 import pandas as pd
 
 from tune_sgd.analysis import comparing
-from tune_sgd.analysis.sweep import Goal, Sweep
+from tune_sgd.analysis.result_table import Goal, ResultTable
 from tune_sgd.errors import SettingsError, TuneSGDError
 from tune_sgd.storage import history
 from tune_sgd.utils.files import replacing
@@ -24,7 +24,9 @@ from tune_sgd.utils.files import replacing
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_ROWS, _MOST_TRACEBACKS, _MOST_ERROR_LINES = 50, 20, 60
+_MOST_ROWS = 50
+_MOST_TRACEBACKS = 20
+_MOST_ERROR_LINES = 60
 _COMPANIONS = ("val_loss", "val_accuracy")
 #: Begins a page's last line, which has the checksum of the rest.
 _SIGNATURE = b"\n<!-- tune_sgd "
@@ -33,11 +35,11 @@ _RELEASED_STYLE = b".quiet, dt { color: #5d6776; }"
 _EXCEPTION = re.compile(r"^[\w.]*(Error|Exception)\w*(\(\w+\))?: .+", re.MULTILINE)
 
 
-def goal_of(sweep: Sweep, metric: str | None, mode: str | None) -> Goal | None:
-    """None if no trial has a score. The errors are then worth a report all the same."""
+def goal_of(results: ResultTable, metric: str | None, mode: str | None) -> Goal | None:
+    """The goal, or None if no trial has a score. The errors are then still worth a report."""
     try:
-        goal = sweep.goal(metric, mode)
-        sweep.ranked(goal)
+        goal = results.goal(metric, mode)
+        results.ranked(goal)
     except SettingsError:
         raise
     except TuneSGDError:
@@ -45,9 +47,9 @@ def goal_of(sweep: Sweep, metric: str | None, mode: str | None) -> Goal | None:
     return goal
 
 
-def leaderboard(sweep: Sweep, goal: Goal | None) -> pd.DataFrame:
+def leaderboard(results: ResultTable, goal: Goal | None) -> pd.DataFrame:
     """Each trial at its best row, best first, as text. Those with no score come last."""
-    trials = sweep.trials.set_index("trial_id")
+    trials = results.trials.set_index("trial_id")
     status = trials["status"].str.lower().replace({"terminated": "finished"})
     if "training_iteration" in trials:
         early = trials["training_iteration"] < trials["training_iteration"].max()
@@ -56,16 +58,16 @@ def leaderboard(sweep: Sweep, goal: Goal | None) -> pd.DataFrame:
         status = status.mask(trials["diverged"].eq(True), "diverged")
     if goal is None:
         return pd.DataFrame({"trial": trials.index, "status": status.to_numpy()})
-    best = sweep.leaders(goal).set_index("trial_id")
+    best = results.leaders(goal).set_index("trial_id")
     unscored = trials.drop(best.index)
     scores = list(dict.fromkeys([goal.metric, *(name for name in _COMPANIONS if name in best)]))
-    configs = pd.concat([best[sweep.searched], unscored.reindex(columns=sweep.searched)])
+    configs = pd.concat([best[results.searched], unscored.reindex(columns=results.searched)])
     columns = {
         "trial": configs.index.to_series(),
         **{name: best[name] for name in scores},
         "at iteration": best["training_iteration"],
         "of": trials["training_iteration"],
-        **{name: configs[name] for name in sweep.searched},
+        **{name: configs[name] for name in results.searched},
         "status": status,
     }
     table = pd.DataFrame({name: column.reindex(configs.index) for name, column in columns.items()})
@@ -73,27 +75,25 @@ def leaderboard(sweep: Sweep, goal: Goal | None) -> pd.DataFrame:
     return table.map(shown).reset_index(drop=True)
 
 
-def hint(sweep: Sweep) -> str | None:
-    seconds = sweep.time_spent()
+def hint(results: ResultTable) -> str | None:
+    seconds = results.time_spent()
     share = seconds["start-up and restores"] / (sum(seconds.values()) or 1)
     if share <= 0.5:
         return None
     start = f"{share:.0%} of the time went to start-up."
-    rows = sweep.rows
-    if sweep.folder.has_ledger or (
-        "pid" in rows and rows["pid"].nunique() < rows["trial_id"].nunique()
-    ):
+    rows = results.rows
+    shares_actors = "pid" in rows and rows["pid"].nunique() < rows["trial_id"].nunique()
+    if shares_actors or results.folder.ledger is not None:
         return f"{start} reuse_actors is already on, so a longer sweep would spread that cost."
     return f"{start} Pass reuse_actors=True, so that each trial takes over the last one's replicas."
 
 
-def winner(sweep: Sweep, goal: Goal) -> str:
-    best = _best(sweep, goal)
+def winner(results: ResultTable, goal: Goal) -> str:
+    best = _best(results, goal)
     config = ", ".join(f"{name}={value}" for name, value in best["config"].items())
     place = f"trial {best['trial']}, iteration {best['iteration']}"
-    return f"Best {goal.metric}: {best['score']} ({place})" + (
-        f"\n  with {config}" if config else ""
-    )
+    line = f"Best {goal.metric}: {best['score']} ({place})"
+    return f"{line}\n  with {config}" if config else line
 
 
 def path_in(folder: Path) -> Path:
@@ -111,31 +111,33 @@ def _signed(body: bytes) -> bytes:
     return b"%b%b%08x -->\n" % (body, _SIGNATURE, zlib.crc32(body))
 
 
-def write(sweep: Sweep, goal: Goal | None, path: Path, refresh_s: int | None = None) -> None:
+def write(
+    results: ResultTable, goal: Goal | None, path: Path, refresh_s: int | None = None
+) -> None:
     """With `refresh_s`, a browser loads the page again that often."""
-    text = page(sweep, goal, refresh_s)
+    text = page(results, goal, refresh_s)
     with replacing(path) as partial:
         partial.write_bytes(_signed(text.encode(errors="replace")))
 
 
-def page(sweep: Sweep, goal: Goal | None, refresh_s: int | None = None) -> str:
-    table = leaderboard(sweep, goal)
+def page(results: ResultTable, goal: Goal | None, refresh_s: int | None = None) -> str:
+    table = leaderboard(results, goal)
     status = table.iloc[:, -1]
     template = resources.files("tune_sgd.analysis").joinpath("report.html").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(template).render(
-        name=sweep.folder.name,
+        name=results.folder.name,
         refresh_s=refresh_s,
         trials=len(table),
-        results=len(sweep.rows),
+        results=len(results.rows),
         statuses=status.value_counts().to_dict(),
         goal=goal,
-        best=goal and _best(sweep, goal),
-        figures=_figures(sweep, goal) if goal else [],
-        hint=hint(sweep),
+        best=goal and _best(results, goal),
+        figures=_figures(results, goal) if goal else [],
+        hint=hint(results),
         columns=list(table.columns),
         rows=table.head(_MOST_ROWS).to_numpy().tolist(),
-        errors=_errors(sweep),
+        errors=_errors(results),
     )
 
 
@@ -149,11 +151,11 @@ def shown(value: Any) -> str:
     return text if len(text) <= 60 else text[:59] + "…"
 
 
-def _best(sweep: Sweep, goal: Goal) -> dict[str, Any]:
-    number = sweep.ranked(goal)[0]
-    row = sweep.rows.iloc[number]
-    _, checkpoint, caveat = sweep.best_saved(goal)
-    config = history.hyperparameters(sweep.attempt_of(number).config)
+def _best(results: ResultTable, goal: Goal) -> dict[str, Any]:
+    number = results.ranked(goal)[0]
+    row = results.rows.iloc[number]
+    _, checkpoint, caveat = results.best_saved(goal)
+    config = history.hyperparameters(results.attempt_of(number).config)
     return {
         "trial": row["trial_id"],
         "iteration": row["training_iteration"],
@@ -164,37 +166,38 @@ def _best(sweep: Sweep, goal: Goal) -> dict[str, Any]:
         "config": {
             name: shown(value)
             for name, value in config.items()
-            if f"config/{name}" in sweep.searched or not isinstance(value, history.ObjectName)
+            if f"config/{name}" in results.searched or not isinstance(value, history.ObjectName)
         },
         "checkpoint": checkpoint and f"{checkpoint.trial_folder}/{checkpoint.name}",
         "caveat": caveat,
     }
 
 
-def _figures(sweep: Sweep, goal: Goal) -> list[tuple[str, str, str]]:
+def _figures(results: ResultTable, goal: Goal) -> list[tuple[str, str, str]]:
     # Only now, since matplotlib takes most of a second to import.
     from tune_sgd.analysis import plots
 
-    broken = " A curve breaks where a trial took over other weights." if sweep.jumps else ""
+    broken = " A curve breaks where a trial took over other weights." if results.jumps else ""
     note = f"The three best are in colour.{broken}"
-    figures = [("Learning curves", note, plots.learning_curves(sweep, goal))]
-    if sweep.mutations:
-        lineage = sweep.ancestry(sweep.ranked(goal)[0])
+    figures = [("Learning curves", note, plots.learning_curves(results, goal))]
+    if results.mutations:
+        lineage = results.ancestry(results.ranked(goal)[0])
         note = "The hyperparameters that led to the best weights, across the trials that held them."
-        figures.append(("Schedule", note, plots.schedule(sweep, lineage)))
-    if sweep.searched:
+        figures.append(("Schedule", note, plots.schedule(results, lineage)))
+    if results.searched:
         note = "Each trial at its best iteration, with the values that it had then."
-        figures.append(("Hyperparameters", note, plots.hyperparameters(sweep, goal)))
-    if len(sweep.searched) > 1:
+        figures.append(("Hyperparameters", note, plots.hyperparameters(results, goal)))
+    if len(results.searched) > 1:
         note = "A line for each trial, through its hyperparameters and its best score."
-        figures.append(("Parallel coordinates", note, plots.parallel_coordinates(sweep, goal)))
+        figures.append(("Parallel coordinates", note, plots.parallel_coordinates(results, goal)))
         # There may be too few trials, or no Optuna.
         with contextlib.suppress(TuneSGDError):
-            shares = comparing.importances(sweep, goal, None)
+            shares = comparing.importances(results, goal, None)
             note = f"Shares of the variance of {shares.name}, before any trial was stopped."
             figures.append(("Importances", note, plots.importances(shares)))
-    figures.append(("Time", "Summed over all trials.", plots.time_spent(sweep.time_spent())))
-    if len(use := sweep.workers_in_use()) > 1:
+    figures.append(("Time", "Summed over all trials.", plots.time_spent(results.time_spent())))
+    use = results.workers_in_use()
+    if len(use) > 1:
         note = "Those that were in an iteration. Start-up, saving and pauses count as idle."
         figures.append(("Workers", note, plots.workers(use)))
     return [(title, note, _png(figure)) for title, note, figure in figures]
@@ -208,15 +211,15 @@ def _png(figure: "Figure") -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _errors(sweep: Sweep) -> list[dict[str, Any]]:
+def _errors(results: ResultTable) -> list[dict[str, Any]]:
     """The errors, with trials that ended in the same words together."""
     groups: dict[str, dict[str, Any]] = {}
-    for trial in sweep.records.trials:
-        if text := trial["error"]:
+    for trial in results.states:
+        if text := trial.error:
             lines = [match[0] for match in _EXCEPTION.finditer(text)] or text.splitlines()
             tail = "\n".join(line[:500] for line in text.splitlines()[-_MOST_ERROR_LINES:])
             first: Any = {"summary": lines[-1][:300], "text": tail, "trials": []}
             group = groups.setdefault(lines[-1], first)
-            group["trials"].append(trial["trial_id"])
+            group["trials"].append(trial.trial_id)
     ordered = sorted(groups.values(), key=lambda group: -len(group["trials"]))
     return ordered[:_MOST_TRACEBACKS] + [each | {"text": ""} for each in ordered[_MOST_TRACEBACKS:]]

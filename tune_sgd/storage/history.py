@@ -26,10 +26,12 @@ GROUPS = ("config", "tune_sgd", "trainer_init_config")
 EVENT = "__event__"
 _TUPLE = "__tuple__"
 _OBJECT = "__object__"
-#: What format 2 adds. An attempt whose config needs none of them is still of format 1.
-_NEWER = _ITEMS, _ATTRIBUTES, _SET, _ARRAY, _TEXT = (
-    *("__items__", "__attributes__", "__set__", "__array__", "__text__"),
-)
+#: The markers that format 2 added.
+_ITEMS = "__items__"
+_ATTRIBUTES = "__attributes__"
+_SET = "__set__"
+_ARRAY = "__array__"
+_TEXT = "__text__"
 _MOST_ARRAY_ITEMS = 10_000
 
 
@@ -41,16 +43,13 @@ class Text(str):
     """Stands for a path or an enum's member, which the history holds as text."""
 
 
+_KINDS = {_TUPLE: tuple, _SET: set, _ITEMS: dict, _ATTRIBUTES: AttrDict, _TEXT: Text}
+
+
 def start_time(start: Mapping[str, Any]) -> float:
     """When an attempt began. 0 if an older version wrote it, so that it keeps its place."""
-    return stamp if isinstance(stamp := start.get("timestamp"), float) else 0.0
-
-
-def format_of(encoded: Any) -> int:
-    if isinstance(encoded, dict) and not encoded.keys().isdisjoint(_NEWER):
-        return FORMAT_VERSION
-    parts = list(encoded.values()) if isinstance(encoded, dict) else encoded
-    return max(map(format_of, parts), default=1) if isinstance(parts, list) else 1
+    stamp = start.get("timestamp")
+    return stamp if isinstance(stamp, float) else 0.0
 
 
 def encode(value: Any) -> Any:
@@ -71,18 +70,11 @@ def encode(value: Any) -> Any:
         return {_ATTRIBUTES: group} if has_attribute_access(value) else group
     if isinstance(value, list | tuple | set) or is_library_list(value):
         items = [encode(item) for item in value]
-        return (
-            {_TUPLE: items}
-            if isinstance(value, tuple)
-            else {_SET: items}
-            if isinstance(value, set)
-            else items
-        )
-    if (
-        isinstance(value, np.ndarray)
-        and value.dtype.kind in "biufU"
-        and value.size <= _MOST_ARRAY_ITEMS
-    ):
+        if isinstance(value, tuple | set):
+            return {_TUPLE if isinstance(value, tuple) else _SET: items}
+        return items
+    is_plain_array = isinstance(value, np.ndarray) and value.dtype.kind in "biufU"
+    if is_plain_array and value.size <= _MOST_ARRAY_ITEMS:
         return {_ARRAY: value.tolist(), "dtype": value.dtype.str}
     # Without addresses, which would make one object look different in each trial.
     name = getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
@@ -94,13 +86,7 @@ def decode(value: Any) -> Any:
         return [decode(item) for item in value]
     if not isinstance(value, dict):
         return value
-    for marker, kind in (
-        (_TUPLE, tuple),
-        (_SET, set),
-        (_ITEMS, dict),
-        (_ATTRIBUTES, AttrDict),
-        (_TEXT, Text),
-    ):
+    for marker, kind in _KINDS.items():
         if marker in value:
             return kind(decode(value[marker]))
     if _ARRAY in value:

@@ -6,34 +6,36 @@ import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tune_sgd.errors import warn
 from tune_sgd.storage import history
 from tune_sgd.utils.files import retrying
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
 
 #: Object stores cannot append, so there a file is written anew for each line, up to this many.
 _LINES_A_FILE = 50
 
 
 class HistoryWriter:
-    """For one attempt: from a trial's start, or restart, to its next pause, error or end."""
+    """Writes one attempt: from a trial's start, or restart, to its next pause, error or end."""
 
     def __init__(
-        self, filesystem: Any, folder: str, trial_id: str, config: Mapping[str, Any]
+        self, filesystem: "FileSystem", folder: str, trial_id: str, config: Mapping[str, Any]
     ) -> None:
         self._filesystem = filesystem
         self._folder = folder
         self._attempt = uuid.uuid4().hex[:12]
-        encoded = history.encode(config)
         self._start = {
             history.EVENT: "start",
-            "format": history.format_of(encoded),
+            "format": history.FORMAT_VERSION,
             "stint": self._attempt,
             "trial_id": trial_id,
             # Its last lines may be stored after the next attempt's first, so readers sort by this.
             "timestamp": time.time(),
-            "config": encoded,
+            "config": history.encode(config),
         }
         #: The start line, which begins this attempt's part of each file. Made with the first line.
         self._header = ""
@@ -44,9 +46,10 @@ class HistoryWriter:
         self._has_stored = False
         #: Whether it appends to one file. Never after a failure: the next attempt may have begun.
         self._appends: bool = filesystem.type_name == "local"
-        #: If not: the numbered file that it writes, the lines there, and the most that it takes.
-        self._name, self._most_lines = "", _LINES_A_FILE
+        #: Otherwise: the numbered file that it writes, the lines there, and the most that fit.
+        self._name = ""
         self._lines: list[str] = []
+        self._most_lines = _LINES_A_FILE
 
     def restored_from(self, checkpoint_dir: str) -> None:
         try:
@@ -55,6 +58,7 @@ class HistoryWriter:
             self._origin = None
 
     def mark(self, checkpoint_dir: str) -> None:
+        """Notes in a checkpoint's folder which result its weights gave."""
         Path(checkpoint_dir, history.ORIGIN_FILE).write_text(json.dumps(self._origin))
 
     def add_result(self, result: Mapping[str, Any]) -> None:
@@ -84,20 +88,21 @@ class HistoryWriter:
         self.flush()
 
     def _store(self) -> None:
-        may_append, self._appends = self._appends, False
+        may_append = self._appends
+        self._appends = False
         if not self._has_stored:
             self._filesystem.create_dir(self._folder)
             # Numbered files are read last, so once there is one, later lines must follow it.
             may_append = may_append and not any(Path(self._folder).glob(f"{history.PREFIX}_*"))
         if may_append:
-            # A mounted object store passes for a local folder. The reader skips a line that this
-            # attempt has left there too.
+            # A mounted object store passes for a local folder, and only a failed append tells.
             with contextlib.suppress(OSError):
                 self._append()
                 self._appends = True
         if not self._appends:
             self._write_numbered_file()
-        self._unwritten, self._has_stored = [], True
+        self._unwritten = []
+        self._has_stored = True
 
     def _append(self) -> None:
         path = Path(self._folder, history.PREFIX + history.SUFFIX)
@@ -106,7 +111,8 @@ class HistoryWriter:
 
     def _write_numbered_file(self) -> None:
         if not 0 < len(self._lines) < self._most_lines:
-            self._lines, self._name = [], f"{history.PREFIX}_{time.time_ns()}{history.SUFFIX}"
+            self._lines = []
+            self._name = f"{history.PREFIX}_{time.time_ns()}{history.SUFFIX}"
         lines = self._lines + self._unwritten
         try:
             with self._filesystem.open_output_stream(f"{self._folder}/{self._name}") as stream:
@@ -114,6 +120,7 @@ class HistoryWriter:
         except OSError:
             # That may have emptied the file, and some stores never overwrite. So all its lines
             # go to a new file, and none is written twice from now on.
-            self._unwritten, self._lines, self._most_lines = lines, [], 1
+            self._unwritten = lines
+            self._most_lines = 1
             raise
         self._lines = lines

@@ -19,6 +19,8 @@ End = Literal["limit", "stopped", "done", "failed"]
 
 @dataclass
 class TrialRecord:
+    """What the ledger's events say of one trial."""
+
     #: Also the name of its folder.
     id: str
     #: As the history holds a config, and pickled, in base64.
@@ -29,8 +31,14 @@ class TrialRecord:
     result: dict[str, Any] = field(default_factory=dict)
     end: End | None = None
     error: str | None = None
-    #: Whether it has ever ended, which a searcher hears of only once.
-    has_ended: bool = False
+    #: Whether a command added it, so that it is none of the sweep's `num_samples`.
+    is_added: bool = False
+    has_ever_ended: bool = False
+
+    @property
+    def informs_searcher(self) -> bool:
+        """A searcher hears only of the trials that it suggested, and only up to their first end."""
+        return not (self.is_added or self.has_ever_ended)
 
     @property
     def iteration(self) -> int:
@@ -38,13 +46,15 @@ class TrialRecord:
 
     @property
     def status(self) -> str:
-        """In Tune's words."""
+        """The trial's status, as Tune would name it."""
         if self.end is None:
             return "RUNNING" if self.checkpoint else "PENDING"
         return "ERROR" if self.end == "failed" else "TERMINATED"
 
 
 class Ledger:
+    """A sweep's state, found by replaying the events in a ledger file's `content`."""
+
     def __init__(self, content: bytes = b"") -> None:
         #: What the sweep was called with.
         self.about: dict[str, Any] = {}
@@ -52,21 +62,19 @@ class Ledger:
         self.keep: int | Literal["auto"] | None = "auto"
         self.trials: dict[str, TrialRecord] = {}
         self.events: list[Event] = []
+        #: How many of the trials came from the search.
+        self.drawn = 0
         #: The largest `num_samples` at which the search has had no further config.
         self.exhausted_at = 0
         #: The numbers of the lines that cannot be read.
         self.damaged: list[int] = []
-        #: The bytes up to a last line that a kill cut short.
-        self.length = len(content)
-        lines = content.splitlines(keepends=True)
-        for number, line in enumerate(lines, 1):
+        for number, line in enumerate(content.splitlines(keepends=True), 1):
             try:
                 if text := line.decode("utf-8-sig").strip():
                     self.apply(json.loads(text))
             except (ValueError, KeyError, TypeError):
-                if number == len(lines) and not line.endswith(b"\n"):
-                    self.length -= len(line)
-                else:
+                # A last line that a kill cut short has no line end, and is no damage.
+                if line.endswith((b"\n", b"\r")):
                     self.damaged.append(number)
 
     @property
@@ -74,7 +82,8 @@ class Ledger:
         return any(trial.checkpoint for trial in self.trials.values())
 
     def apply(self, event: Event) -> None:
-        if (kind := event["event"]) == "sweep":
+        kind = event["event"]
+        if kind == "sweep":
             if event["format"] > FORMAT_VERSION:
                 raise TuneSGDError(
                     f"{FILE} has format {event['format']}, newer than the format {FORMAT_VERSION} "
@@ -85,13 +94,18 @@ class Ledger:
         elif kind == "exhausted":
             self.exhausted_at = event["num_samples"]
         elif kind == "trial":
-            self.trials[event["id"]] = TrialRecord(event["id"], event["config"], event["pickled"])
+            trial = TrialRecord(event["id"], event["config"], event["pickled"])
+            trial.is_added = "added" in event
+            self.trials[trial.id] = trial
+            self.drawn += not trial.is_added
         else:
             trial = self.trials[event["id"]]
             if kind == "saved":
-                trial.checkpoint, trial.result = event["checkpoint"], event["result"]
+                trial.checkpoint = event["checkpoint"]
+                trial.result = event["result"]
                 trial.config = event.get("config", trial.config)
                 trial.pickled = event.get("pickled", trial.pickled)
-            trial.end, trial.error = event["end"], event.get("error")
-            trial.has_ended |= trial.end is not None
+            trial.end = event["end"]
+            trial.error = event.get("error")
+            trial.has_ever_ended |= trial.end is not None
         self.events.append(event)

@@ -42,7 +42,8 @@ class TuneFiles:
         changed = {}
         for source in _files_in(staging):
             name = source.relative_to(staging).as_posix()
-            new, old = _content(source), _content(self._folder / name)
+            new = _content(source)
+            old = _content(self._folder / name)
             if new == old and (self._folder / name).exists():
                 continue
             was_cut_short = len(self._checksums.get(name, ())) > 1 and new.startswith(old)
@@ -63,7 +64,7 @@ class TuneFiles:
         self._write_list()
 
     def remove(self, trial_folders: Collection[str]) -> None:
-        """Removes those at the top and in these folders. Another may be a copy from elsewhere."""
+        """Removes Tune's files at the top and in these folders. Other folders may be copies."""
         for name in self._checksums:
             is_wanted = "/" not in name or name.partition("/")[0] in trial_folders
             if is_wanted and self._is_listed(name, _content(self._folder / name)):
@@ -93,7 +94,7 @@ class TuneFiles:
 
 
 def names_in(folder: Path) -> set[str]:
-    """The relative paths of its files, at any depth."""
+    """The relative paths of the folder's files, at any depth."""
     return {file.relative_to(folder).as_posix() for file in _files_in(folder)}
 
 
@@ -108,7 +109,7 @@ def has_users_files(checkpoint: Path) -> bool:
 
 
 def remove_checkpoint(checkpoint: Path) -> None:
-    """A folder that only has a checkpoint's name stays, and so does whatever the user has added."""
+    """Leaves what the user has added, and a folder that merely has a checkpoint's name."""
     if CHECKPOINT_NAME.fullmatch(checkpoint.name) and (checkpoint / history.ORIGIN_FILE).is_file():
         remove_files(checkpoint, _checkpoint_files(checkpoint))
 

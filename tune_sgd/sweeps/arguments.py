@@ -4,10 +4,12 @@ import difflib
 import inspect
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from ray.tune import schedulers
 from ray.tune.result import AUTO_RESULT_KEYS
+from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import BasicVariantGenerator, Searcher
 
 from tune_sgd.errors import SettingsError, warn
@@ -28,7 +30,28 @@ _DEFAULT_FACTS = re.compile(
 )
 
 
-def checked_trainable(trainable: Any) -> type[PoolTrainable]:
+@dataclass(frozen=True)
+class Plan:
+    """What one call of `sweep` asks for, as checked. `sweep` describes the fields."""
+
+    trainable: type[PoolTrainable]
+    space: dict[str, Any]
+    metric: str
+    mode: str
+    seed: int
+    num_samples: int = 1
+    max_iterations: int | None = None
+    scheduler: TrialScheduler | None = None
+    search: Searcher | BasicVariantGenerator | None = None
+    keep: int | Literal["auto"] | None = "auto"
+    max_concurrent_trials: int | None = None
+    force_resume: bool = False
+
+    def is_at_limit(self, iteration: int) -> bool:
+        return self.max_iterations is not None and iteration >= self.max_iterations
+
+
+def checked_trainable(trainable: object) -> type[PoolTrainable]:
     if inspect.isfunction(trainable):
         return as_trainable(trainable)
     if not isinstance(trainable, type) or not issubclass(trainable, PoolTrainable):
@@ -37,7 +60,7 @@ def checked_trainable(trainable: Any) -> type[PoolTrainable]:
 
 
 def checked_goal(
-    trainable: type[PoolTrainable], space: Mapping[str, Any], metric: Any, mode: Any
+    trainable: type[PoolTrainable], space: Mapping[str, Any], metric: str, mode: str | None
 ) -> tuple[str, str]:
     if not isinstance(metric, str) or not metric:
         raise refuse("metric", metric, "Give the name of a result's key, such as 'val_loss'.")
@@ -50,7 +73,8 @@ def checked_goal(
     is_known = metric in (*_DEFAULT_SCORES, *AUTO_RESULT_KEYS) or _DEFAULT_FACTS.fullmatch(metric)
     if is_default and "training_operator_cls" not in given and not is_known:
         raise unknown_metric(metric, _DEFAULT_SCORES)
-    if (chosen := mode_by_name(metric) if mode is None else mode) is None:
+    chosen = mode_by_name(metric) if mode is None else mode
+    if chosen is None:
         raise SettingsError(
             f"The name {metric!r} does not tell whether lower or higher is better. Check its "
             "spelling, or give mode='min' or mode='max'."
@@ -70,35 +94,36 @@ def unknown_metric(metric: str, names: Iterable[str]) -> SettingsError:
     )
 
 
-def checked_scheduler(scheduler: Any, metric: str, mode: str) -> Any:
+def checked_scheduler(scheduler: object, metric: str, mode: str) -> TrialScheduler | None:
     if scheduler is None:
         return None
     if isinstance(scheduler, str) and scheduler.lower() == "asha":
         return schedulers.ASHAScheduler(metric=metric, mode=mode, max_t=_NO_LIMIT)
-    if not isinstance(scheduler, schedulers.TrialScheduler):
+    if not isinstance(scheduler, TrialScheduler):
         raise refuse("scheduler", scheduler, "Give 'asha', or an instance of a Tune scheduler.")
     if own_trials.set_goal(scheduler, metric, mode) not in (None, mode):
         raise SettingsError(
             f"The sweep has mode={mode!r} for {metric!r}, and its scheduler has the opposite, so "
             "it would stop the best trials. Make them agree."
         )
-    # For any that pauses. The one that changes resources refuses to reuse actors.
+    # For any scheduler that pauses. The one that changes resources refuses to reuse actors.
     if not isinstance(scheduler, schedulers.ResourceChangingScheduler):
         scheduler.keeps_replicas_warm = True  # type: ignore[attr-defined]
     return scheduler
 
 
-def iteration_limit(scheduler: Any, max_iterations: int | None) -> int | None:
+def iteration_limit(scheduler: TrialScheduler | None, max_iterations: int | None) -> int | None:
     """ASHA's `max_t` is a limit too, so that a larger one later trains on."""
     is_asha = isinstance(scheduler, schedulers.ASHAScheduler)
-    if not is_asha or (max_t := own_trials.most_iterations(scheduler)) in (None, _NO_LIMIT):
+    max_t = own_trials.most_iterations(scheduler) if is_asha else None
+    if max_t is None or max_t == _NO_LIMIT:
         return max_iterations
     if max_iterations is not None and max_iterations > max_t:
         warn(f"Trials end at the scheduler's max_t={max_t}, before max_iterations. Raise it.")
     return int(min(max_t, max_iterations or max_t))
 
 
-def checked_search(search: Any, seed: int) -> Any:
+def checked_search(search: object, seed: int) -> Searcher | BasicVariantGenerator | None:
     if isinstance(search, str) and search.lower() == "optuna":
         try:
             import optuna
@@ -113,10 +138,7 @@ def checked_search(search: Any, seed: int) -> Any:
     return search
 
 
-def check_that_trials_end(trainable: type[PoolTrainable], scheduler: Any, *limits: Any) -> None:
-    """`scheduler` is as the user gave it."""
-    is_endless = trainable._settings_class is OperatorSettings and not own_trials.has_limit(
-        scheduler
-    )
-    if is_endless and all(limit is None for limit in limits):
+def check_that_trials_end(trainable: type[PoolTrainable], scheduler: object) -> None:
+    """For a sweep with no limit of its own. `scheduler` is as the user gave it."""
+    if trainable._settings_class is OperatorSettings and not own_trials.has_limit(scheduler):
         raise SettingsError("These trials would never end. Give max_iterations, or time_budget_s.")

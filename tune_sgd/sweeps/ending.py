@@ -3,19 +3,21 @@
 import sys
 
 from tune_sgd.analysis import report
-from tune_sgd.analysis.experiment import Experiment, load_experiment
+from tune_sgd.analysis.experiment import Experiment
 from tune_sgd.errors import TuneSGDError
-from tune_sgd.sweeps.store import Store
+from tune_sgd.storage.store import Store
 
 
 def finish(
     experiment: Experiment, store: Store, has_run: bool, first_error: BaseException | None
 ) -> None:
     """Writes the report and prints the winner. Raises if every trial has failed."""
-    sweep, path = experiment._sweep, report.path_in(store.path)
-    goal, trials = report.goal_of(sweep, None, None), list(store.ledger.trials.values())
+    results = experiment._results
+    path = report.path_in(store.path)
+    goal = report.goal_of(results, None, None)
+    trials = list(store.ledger.trials.values())
     if has_run or not path.exists():
-        report.write(sweep, goal, path)
+        report.write(results, goal, path)
     if trials and all(trial.end == "failed" for trial in trials):
         raise first_error or TuneSGDError(
             f"Every trial in {store.path} has failed. To retry them, pass force_resume=True. The "
@@ -23,14 +25,10 @@ def finish(
         )
     if not has_run:
         print(f"{store.path} already holds this sweep, so nothing was trained.", file=sys.stderr)
-    lacking = "a finite score" if len(sweep.rows) else "a result yet"
-    print(report.winner(sweep, goal) if goal else f"No trial has {lacking}.")
+    lacking = "a finite score" if len(results.rows) else "a result yet"
+    print(report.winner(results, goal) if goal else f"No trial has {lacking}.")
     if any(trial.end is None for trial in trials):
         print("Some trials are not finished. The same call goes on with them.")
     if failed := sum(trial.end == "failed" for trial in trials):
         print(f"{failed} of {len(trials)} trials failed. force_resume=True retries them.")
     print(f"Report: {path}", flush=True)
-
-
-def metric_names(store: Store) -> list[str]:
-    return load_experiment(store.path)._sweep.metric_names()

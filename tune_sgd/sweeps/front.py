@@ -1,48 +1,16 @@
-"""`sweep`."""
+"""`sweep`: checks its arguments, makes a study of them, and has Tune run that."""
 
-import contextlib
-import importlib
-import logging
 import os
 import secrets
-import sys
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-import ray
-from ray import tune
-from ray.tune.schedulers import ResourceChangingScheduler
-from ray.tune.search import BasicVariantGenerator
-
 from tune_sgd.analysis.experiment import Experiment, load_experiment
-from tune_sgd.errors import SettingsError
-from tune_sgd.patches.tune.interrupts import ending_cleanly
-from tune_sgd.pool.local_ray.start import init
-from tune_sgd.runners.function.settings import NO_METRIC
 from tune_sgd.settings import checks
-from tune_sgd.storage import ledger
-from tune_sgd.sweeps import arguments, ending, identity
-from tune_sgd.sweeps.configs import Configs, GeneratedConfigs, SearchedConfigs
-from tune_sgd.sweeps.defaults import with_defaults
-from tune_sgd.sweeps.progress import Progress
-from tune_sgd.sweeps.queue import TrialQueue, lacks_trials
-from tune_sgd.sweeps.recorder import Limit, Recorder
-from tune_sgd.sweeps.resuming import unfinished_trials
-from tune_sgd.sweeps.retention import Retention
-from tune_sgd.sweeps.store import Store, config_of, opened
-from tune_sgd.trial.loggers import loggers
-
-#: What Tune logs that the sweep says in its own words, or that is not true of it.
-_TUNES_NOTES = (
-    "Trials did not complete",
-    "Wrote the latest",
-    "Experiment has been interrupted",
-    "Failed to fetch metrics",
-)
-_TUNES_LOGGERS = ("ray.tune.tune", "ray.tune.analysis.experiment_analysis")
-#: Without these, Tune prints every trial's traceback and a banner, even at `verbose=0`.
-_QUIET = {"TUNE_PRINT_ALL_TRIAL_ERRORS": "0", "RAY_AIR_NEW_OUTPUT": "0"}
+from tune_sgd.storage.store import opened
+from tune_sgd.sweeps import arguments, ending, execution
+from tune_sgd.sweeps.configs import config_of
+from tune_sgd.sweeps.study import Study
 
 
 def sweep(
@@ -119,125 +87,40 @@ def sweep(
     time_budget_s = _optional(checks.positive, "time_budget_s", time_budget_s)
     max_failures = checks.check_count("max_failures", max_failures, least=-1)
     seed = _optional(checks.count_from_zero, "seed", seed)
-    arguments.check_that_trials_end(trainable, scheduler, max_iterations, time_budget_s)
+    if max_iterations is None and time_budget_s is None:
+        arguments.check_that_trials_end(trainable, scheduler)
     scheduler = arguments.checked_scheduler(scheduler, metric, mode)
     max_iterations = arguments.iteration_limit(scheduler, max_iterations)
 
     with opened(path) as store:
-        earlier = store.ledger.about if store.ledger.has_results else None
         if seed is None:
-            seed = earlier["arguments"]["seed"] if earlier else secrets.randbits(31)
-        search = arguments.checked_search(search, seed)
-        kind = "random" if search is None else type(search).__name__
-        about = identity.about(trainable, space, metric=metric, mode=mode, seed=seed, search=kind)
-        if earlier is None:
-            store.clear()
-        else:
-            identity.check_same(earlier, about, force_resume, store.path)
-        retention = Retention(store, metric, mode, keep)
-        if about != earlier or retention.keep != store.ledger.keep:
-            store.add("sweep", format=ledger.FORMAT_VERSION, about=about, keep=retention.keep)
-        configs = _configs(search, space, num_samples, store)
-        unfinished = unfinished_trials(store, scheduler, max_iterations, retry=force_resume)
+            is_resumed = store.ledger.has_results
+            seed = store.ledger.about["arguments"]["seed"] if is_resumed else secrets.randbits(31)
+        plan = arguments.Plan(
+            trainable,
+            space,
+            metric,
+            mode,
+            seed,
+            num_samples=num_samples,
+            max_iterations=max_iterations,
+            scheduler=scheduler,
+            search=arguments.checked_search(search, seed),
+            keep=keep,
+            max_concurrent_trials=at_once,
+            force_resume=force_resume,
+        )
+        study = Study(store, plan)
+        has_work = study.has_more
         first_error = None
-        if has_work := bool(unfinished) or lacks_trials(store, configs, num_samples):
-            _start_ray()
-            total = max(configs.total, len(store.ledger.trials))
-            done = len(store.ledger.trials) - len(unfinished)
-            bar = Progress(total, done, metric, progress, may_stop_early=scheduler is not None)
-            queue = TrialQueue(store, configs, unfinished, num_samples, at_once)
-            limit = Limit(max_iterations)
-            recorder = Recorder(store, limit, scheduler, retention, bar)
-            with contextlib.closing(bar):
-                _run(
-                    store,
-                    recorder,
-                    with_defaults(trainable, scheduler, metric, mode, max_iterations),
-                    search_alg=queue,
-                    scheduler=scheduler,
-                    stop=limit,
-                    callbacks=[recorder, *loggers(), *callbacks],
-                    time_budget_s=time_budget_s,
-                    max_failures=max_failures,
-                )
-            first_error = recorder.first_error
-            for trial in store.ledger.trials.values():
-                if trial.end is None:
-                    store.rewind(trial)
-        retention.prune()
+        if has_work:
+            first_error = execution.run(study, callbacks, time_budget_s, max_failures, progress)
+        study.close()
         experiment = load_experiment(store.path)
         experiment._whole_config = lambda trial_id: config_of(store.ledger.trials[trial_id])
         ending.finish(experiment, store, has_work, first_error)
         return experiment
 
 
-def _start_ray() -> None:
-    was_running = ray.is_initialized()
-    init()
-    if ray.util.client.ray.is_connected():
-        raise SettingsError(
-            "sweep cannot run through Ray Client (a ray:// address), since it keeps its folder "
-            "from this process. Run the script on the cluster, as with `ray job submit`."
-        )
-    if not was_running:
-        # The workers are still importing torch, so the report's imports cost no time now.
-        importlib.import_module("tune_sgd.analysis.plots")
-
-
-def _optional(check: Any, name: str, value: Any) -> Any:
+def _optional(check: Callable[[str, Any], Any], name: str, value: object) -> Any:
     return None if value is None else check(name, checks.plain_scalar(value))
-
-
-def _configs(search: Any, space: dict[str, Any], num_samples: int, store: Store) -> Configs:
-    given = store.ledger.about["arguments"]
-    if search is None:
-        return Configs(space, num_samples, given["seed"], store)
-    if isinstance(search, BasicVariantGenerator):
-        return GeneratedConfigs(search, space, num_samples, given["seed"], store)
-    return SearchedConfigs(search, space, num_samples, store, (given["metric"], given["mode"]))
-
-
-def _run(store: Store, recorder: Recorder, trainable: Any, **options: Any) -> None:
-    start, metric = time.monotonic(), store.ledger.about["arguments"]["metric"]
-    try:
-        with _quiet_tune(), ending_cleanly():
-            tune.run(
-                trainable,
-                name=store.path.name,
-                storage_path=str(store.path.parent),
-                reuse_actors=not isinstance(options["scheduler"], ResourceChangingScheduler),
-                raise_on_failed_trial=False,
-                verbose=0,
-                **options,
-            )
-    except tune.TuneError as error:
-        if NO_METRIC in str(recorder.first_error) and recorder.lacks_metric:
-            raise recorder.first_error from None  # type: ignore[misc]
-        if recorder.lacks_metric or f"specified metric(s) `{metric}`" in str(error):
-            raise arguments.unknown_metric(metric, ending.metric_names(store)) from None
-        raise
-    is_out_of_time = time.monotonic() - start >= (options["time_budget_s"] or float("inf"))
-    trials = store.ledger.trials.values()
-    if not options["search_alg"].has_run_all and not is_out_of_time:
-        done = sum(trial.end is not None for trial in trials)
-        print(f"Interrupted after {done} trials. The same call goes on.", file=sys.stderr)
-        # Tune returns from a Ctrl-C as if all were done.
-        raise KeyboardInterrupt
-
-
-@contextlib.contextmanager
-def _quiet_tune() -> Iterator[None]:
-    def is_kept(record: logging.LogRecord) -> bool:
-        return not str(record.msg).startswith(_TUNES_NOTES)
-
-    for name in _TUNES_LOGGERS:
-        logging.getLogger(name).addFilter(is_kept)
-    added = {name: value for name, value in _QUIET.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in _TUNES_LOGGERS:
-            logging.getLogger(name).removeFilter(is_kept)
-        for name in added:
-            os.environ.pop(name, None)

@@ -2,29 +2,36 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from ray.tune.search.sample import Categorical, Domain, Function
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.storage import history
+from tune_sgd.sweeps.arguments import Plan
 from tune_sgd.trial.checksums import checksum
-from tune_sgd.trial.trainable import PoolTrainable
 
 
-def about(
-    trainable: type[PoolTrainable], space: Mapping[str, Any], **arguments: Any
-) -> dict[str, Any]:
-    values = dict(_flat(space))
+def about(plan: Plan) -> dict[str, Any]:
+    """What the ledger keeps of a call, to compare the next one with."""
+    trainable = plan.trainable
+    search = "random" if plan.search is None else type(plan.search).__name__
+    values = dict(_flat(plan.space))
     code = {f"space[{key!r}]": checksum(value) for key, value in values.items() if callable(value)}
     return {
-        "arguments": arguments,
+        "arguments": {
+            "metric": plan.metric,
+            "mode": plan.mode,
+            "seed": plan.seed,
+            "search": search,
+        },
         "space": {key: _described(value) for key, value in values.items()},
         "trainable": {"kind": trainable._settings_class.__name__, **trainable._checksums, **code},
     }
 
 
-def check_same(old: Mapping[str, Any], new: Mapping[str, Any], force: bool, path: Any) -> None:
+def check_same(old: Mapping[str, Any], new: Mapping[str, Any], force: bool, path: Path) -> None:
     differences = [
         f"{key} was {old[part].get(key, 'absent')}, and is now {new[part].get(key, 'absent')}"
         for part in ("arguments", "space")
@@ -62,7 +69,7 @@ def _flat(space: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def _described(value: Any) -> str:
-    """Much as the user typed it, and the same in every process."""
+    """A value of the space, much as the user typed it, and the same in every process."""
     if isinstance(value, Categorical):
         return f"choice({_described(list(value.categories))})"
     if isinstance(value, Function):

@@ -42,6 +42,8 @@ class TimeLeft:
 
 
 class Progress:
+    """Shows the trials' ends, the best score, the time left, and each kind of error once."""
+
     def __init__(
         self, total: int, done: int, metric: str, is_shown: bool, may_stop_early: bool = False
     ) -> None:
@@ -67,11 +69,15 @@ class Progress:
         self._time_left.add_iteration(trial_id, seconds)
 
     def show_best(self, best: float | None) -> None:
-        if best is not None and (text := f"best {self._metric} {best:.4g}") != self._best:
+        text = self._best if best is None else f"best {self._metric} {best:.4g}"
+        if text != self._best:
             self._best = text
             self._bar.set_postfix_str(text)
 
-    def show_end(self, trial: TrialRecord) -> None:
+    def show_end(self, trial: TrialRecord, total: int | None = None) -> None:
+        """`total` is the number of trials now, since a command may add one."""
+        self._total = total or self._total
+        self._bar.total = self._total
         self._done += 1
         self._time_left.end_trial(trial.id)
         seconds = self._time_left.seconds(self._total - self._done)

@@ -1,118 +1,69 @@
-"""`TrialQueue`: gives Tune the trials that go on from an earlier call, and then new ones."""
+"""`TrialQueue`: Tune's search algorithm under `sweep`, which asks the study for each trial."""
 
-import collections
 from typing import Any
 
 from ray.tune import CheckpointConfig
-from ray.tune.experiment import Trial
-from ray.tune.search import BasicVariantGenerator
+from ray.tune.experiment import Experiment, Trial
+from ray.tune.search import BasicVariantGenerator, Searcher
 
 from tune_sgd.patches.tune import own_trials
-from tune_sgd.storage.ledger import TrialRecord
-from tune_sgd.sweeps.configs import Configs
-from tune_sgd.sweeps.store import Store, config_fields, config_of
-from tune_sgd.utils.seeding import derive_seed
+from tune_sgd.sweeps.messages import Ended
+from tune_sgd.sweeps.study import Study
 
 
 class TrialQueue(BasicVariantGenerator):
-    """Of this class, since Tune starts the trials of any other search one at a time."""
+    """Subclasses `BasicVariantGenerator` because Tune allows any other only one pending trial."""
 
-    def __init__(
-        self,
-        store: Store,
-        configs: Configs,
-        unfinished: list[TrialRecord],
-        num_samples: int,
-        most_at_once: int | None,
-    ) -> None:
+    def __init__(self, study: Study) -> None:
         super().__init__()
-        self._store, self._configs, self._num_samples = store, configs, num_samples
-        self._unfinished = collections.deque(unfinished)
-        self._most_at_once = most_at_once
-        self._live: dict[str, Trial] = {}
-        #: The trials whose end the searcher heard of in an earlier call.
-        self._told = {trial.id for trial in unfinished if trial.has_ended}
-        arguments = store.ledger.about["arguments"]
-        self._metric = arguments["metric"]
-        # A trial's seed follows from its id, so this makes the seeds repeat.
-        self._prefix = f"{derive_seed('trials', arguments['seed']) % 16**5:05x}"
+        self._study = study
+        self._metric = study.plan.metric
+        #: By id, the trials that Tune has and that have not ended.
+        self.live: dict[str, Trial] = {}
 
     @property
-    def searcher(self) -> Any:
-        """BOHB's scheduler talks to it."""
-        return self._configs.searcher
+    def searcher(self) -> Searcher | None:
+        """BOHB's scheduler talks to the searcher directly."""
+        return self._study.configs.searcher
 
     @property
     def total_samples(self) -> int:
-        return self._configs.total
+        return self._study.total
 
     def add_configurations(self, experiments: Any) -> None:
-        (self._experiment,) = experiments
-        self._configs.begin(self._experiment)
+        self._experiment: Experiment = experiments[0]
+        self._study.configs.experiment = self._experiment
 
     def next_trial(self) -> Trial | None:
-        if self.is_finished() or len(self._live) == self._most_at_once:
+        has_room = all(trial.status != Trial.PENDING for trial in self.live.values())
+        job = None if self.is_finished() else self._study.ask(has_room)
+        if job is None:
             return None
-        if self._unfinished:
-            record = self._unfinished.popleft()
-            self._store.rewind(record)
-            return self._trial(record, config_of(record))
-        if self._configs.learns and any(t.status == Trial.PENDING for t in self._live.values()):
-            return None
-        trials = self._store.ledger.trials
-        try:
-            config = self._configs.next(trial_id := f"{self._prefix}_{len(trials):05d}")
-        except StopIteration:
-            self._store.add("exhausted", num_samples=self._num_samples)
-            return None
-        if config is None:
-            return None
-        self._store.add("trial", id=trial_id, **config_fields(config))
-        return self._trial(trials[trial_id], config)
+        trial = Trial(
+            self._experiment.run_identifier,
+            config=job.config,
+            trial_id=job.trial_id,
+            storage=self._experiment.storage,
+            experiment_tag=job.trial_id.rpartition("_")[2],
+            checkpoint_config=CheckpointConfig(checkpoint_frequency=1),
+            max_failures=self._experiment.spec["max_failures"],
+        )
+        own_trials.put_in_folder(trial, job.trial_id)
+        if job.checkpoint is not None:
+            own_trials.go_on_from(trial, job.checkpoint, job.result)
+        self.live[job.trial_id] = trial
+        return trial
 
     def is_finished(self) -> bool:
-        return self._is_used_up or super().is_finished()
-
-    @property
-    def has_run_all(self) -> bool:
-        return self._is_used_up and not self._live
-
-    @property
-    def _is_used_up(self) -> bool:
-        return not (self._unfinished or lacks_trials(self._store, self._configs, self._num_samples))
-
-    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        if self.searcher is not None and trial_id not in self._told:
-            self.searcher.on_trial_result(trial_id, result)
+        return not self._study.has_more or super().is_finished()
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        self._live.pop(trial_id, None)
-        if self.searcher is not None and trial_id not in self._told:
-            self.searcher.on_trial_complete(trial_id, result=result, error=error)
+        self.live.pop(trial_id, None)
+        # Only the recorder gets to see an error's text, so it tells of those.
+        if not error:
+            self._study.tell(Ended(trial_id, result))
 
     def save_to_dir(self, *args: Any, **kwargs: Any) -> None:
-        """The ledger has it all."""
-
-    def _trial(self, record: TrialRecord, config: dict[str, Any]) -> Trial:
-        experiment = self._experiment
-        trial = Trial(
-            experiment.run_identifier,
-            config=config,
-            trial_id=record.id,
-            storage=experiment.storage,
-            experiment_tag=record.id.rpartition("_")[2],
-            checkpoint_config=CheckpointConfig(checkpoint_frequency=1),
-            max_failures=experiment.spec["max_failures"],
-        )
-        own_trials.put_in_folder(trial, record.id)
-        if record.checkpoint is not None:
-            checkpoint = self._store.path / record.id / record.checkpoint
-            own_trials.go_on_from(trial, checkpoint, dict(record.result))
-        self._live[record.id] = trial
-        return trial
-
-
-def lacks_trials(store: Store, configs: Configs, num_samples: int) -> bool:
-    return len(store.ledger.trials) < configs.total and store.ledger.exhausted_at < num_samples
+        """Saves nothing, since the ledger has all that a later call needs."""

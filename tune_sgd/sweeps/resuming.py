@@ -2,13 +2,14 @@
 
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule, TrialScheduler
 
 from tune_sgd.errors import warn
-from tune_sgd.storage.ledger import Event, TrialRecord
-from tune_sgd.sweeps.store import Store
+from tune_sgd.storage.ledger import End, Event, Ledger, TrialRecord
+from tune_sgd.sweeps.arguments import Plan
 
 
 class _EarlierTrial(NamedTuple):
@@ -19,29 +20,23 @@ class _EarlierTrial(NamedTuple):
 _NO_CONTROLLER = types.SimpleNamespace(get_live_trials=set)
 
 
-def unfinished_trials(
-    store: Store, scheduler: Any, max_iterations: int | None, retry: bool
-) -> list[TrialRecord]:
-    """Those that go on, oldest first. With `retry`, the failed ones too."""
-    decisions = dict(_replay(store.ledger.events, scheduler))
-    going_on = []
-    for trial in store.ledger.trials.values():
-        is_at_limit = max_iterations is not None and trial.iteration >= max_iterations
-        if is_at_limit or trial.end not in (None, "limit", *["failed"] * retry):
+def reopened(ledger: Ledger, folder: Path, plan: Plan) -> Iterator[tuple[TrialRecord, End | None]]:
+    """Each trial that could go on, oldest first, with None if it does and else with its new end."""
+    decisions = dict(_replay(ledger.events, plan.scheduler))
+    open_ends = (None, "limit", "failed") if plan.force_resume else (None, "limit")
+    for trial in ledger.trials.values():
+        if plan.is_at_limit(trial.iteration) or trial.end not in open_ends:
             continue
-        if trial.checkpoint and not (store.path / trial.id / trial.checkpoint).is_dir():
+        if trial.checkpoint and not (folder / trial.id / trial.checkpoint).is_dir():
             warn(f"Trial {trial.id} cannot go on, because its {trial.checkpoint} was deleted.")
         elif trial.end == "limit" and decisions.get(trial.id) == TrialScheduler.STOP:
             # The scheduler was not asked at the limit.
-            store.add("ended", id=trial.id, end="stopped")
+            yield trial, "stopped"
         else:
-            if trial.end is not None:
-                store.add("ended", id=trial.id, end=None)
-            going_on.append(trial)
-    return going_on
+            yield trial, None
 
 
-def _replay(events: list[Event], scheduler: Any) -> Iterator[tuple[str, str]]:
+def _replay(events: list[Event], scheduler: TrialScheduler | None) -> Iterator[tuple[str, str]]:
     """Shows a scheduler that only stops trials all earlier results. Yields each decision."""
     if not isinstance(scheduler, ASHAScheduler | MedianStoppingRule):
         return

@@ -1,24 +1,20 @@
 """`Store`: a sweep's folder, held by one process, which writes the ledger there."""
 
-import base64
 import contextlib
 import errno
 import json
 import os
-import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from tune_sgd.analysis.folder import SNAPSHOT_PREFIX
 from tune_sgd.errors import SettingsError, TuneSGDError, warn
-from tune_sgd.pool.launchers.ray_objects import RaySerialized
-from tune_sgd.storage import history, ledger
-from tune_sgd.storage.ledger import Ledger, TrialRecord
-from tune_sgd.storage.own_files import TuneFiles, remove_checkpoint
-from tune_sgd.sweeps.rewinding import rewind_history
+from tune_sgd.storage import ledger, rewinding
+from tune_sgd.storage.folder import SNAPSHOT_PREFIX
+from tune_sgd.storage.ledger import Event, Ledger, TrialRecord
+from tune_sgd.storage.own_files import TuneFiles
 from tune_sgd.utils.files import replacing, retrying, sync
 
 _LOCK = ".tune_sgd_lock"
@@ -27,8 +23,11 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 
 class Store:
+    """Keeps `ledger` and its file in step. `opened` gives a store whose folder is locked."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self._file = path, path / ledger.FILE
+        self.path = path
+        self._file = path / ledger.FILE
         snapshot = next(path.glob(f"{SNAPSHOT_PREFIX}*.json"), None)
         if snapshot is not None and not self._file.exists():
             raise SettingsError(
@@ -37,11 +36,8 @@ class Store:
             )
         content = self._file.read_bytes() if self._file.exists() else b""
         self.ledger = Ledger(content)
-        #: What the file should hold, and whether it is known to hold just that.
-        self._content = bytearray(content[: self.ledger.length])
-        if self._content and not self._content.endswith(b"\n"):
-            self._content += b"\n"
-        self._is_exact = self._content == content
+        #: Whether the file ends with the last event's whole line, so that the next can follow.
+        self._can_append = not content or content.endswith(b"\n")
         if self.ledger.damaged:
             raise TuneSGDError(
                 f"Line {self.ledger.damaged[0]} of {self._file} is damaged, so the sweep cannot go "
@@ -50,56 +46,54 @@ class Store:
 
     def add(self, event: str, **fields: Any) -> None:
         record = {"event": event, **fields}
-        line = f"{json.dumps(record)}\n".encode()
-        retrying(lambda: self._write(line))
-        self._content += line
+        retrying(lambda: self._write(record))
         self.ledger.apply(record)
 
     def clear(self) -> None:
         """Removes what we wrote in an earlier call that got no result. The user's files stay."""
         if self.ledger.trials:
             TuneFiles(self.path).remove(self.ledger.trials)
-        search = self.ledger.about.get("arguments", {}).get("search")
-        had_searcher = search not in ("random", "BasicVariantGenerator")
-        for count, trial in enumerate(self.ledger.trials.values(), 1):
+        for trial in self.ledger.trials.values():
             self.rewind(trial)
             with contextlib.suppress(OSError):
                 (self.path / trial.id).rmdir()
-            if had_searcher and count >= len(self.ledger.trials) - 1:
+        search = self.ledger.about.get("arguments", {}).get("search")
+        if search not in ("random", "BasicVariantGenerator"):
+            for count in range(1, self.ledger.drawn + 1)[-2:]:
                 self.searcher_file(count).unlink(missing_ok=True)
         self._file.unlink(missing_ok=True)
-        self.ledger, self._content, self._is_exact = Ledger(), bytearray(), True
+        self.ledger = Ledger()
 
     def searcher_file(self, trials: int) -> Path:
-        """Holds the searcher as it was after this many trials."""
+        """The file with the searcher as it was after this many trials."""
         return self.path / f"searcher-{trials}.pkl"
 
     def rewind(self, trial: TrialRecord) -> None:
         """Drops a trial's rows after its last checkpoint, since it will report them again."""
-        folder = self.path / trial.id
-        for later in folder.glob("checkpoint_*"):
-            if later.name > (trial.checkpoint or ""):
-                remove_checkpoint(later)
-        rewind_history(folder, trial.checkpoint)
+        rewinding.rewind(self.path / trial.id, trial.checkpoint)
 
-    def _write(self, line: bytes) -> None:
+    def _write(self, record: Event) -> None:
         """Appends, or writes the file anew where that fails, as on a mounted object store."""
-        can_append, self._is_exact = self._is_exact, False
-        if can_append:
-            with contextlib.suppress(OSError):
+        if self._can_append:
+            try:
                 with self._file.open("ab") as file:
-                    file.write(line)
+                    file.write(_lines([record]))
                 # Or after a power cut it might name a checkpoint that has since been deleted.
                 sync(self._file)
-                self._is_exact = True
-        if not self._is_exact:
-            with replacing(self._file) as partial:
-                partial.write_bytes(self._content + line)
-            self._is_exact = True
+                return
+            except OSError:
+                self._can_append = False
+        with replacing(self._file) as partial:
+            partial.write_bytes(_lines([*self.ledger.events, record]))
+        self._can_append = True
+
+
+def _lines(events: list[Event]) -> bytes:
+    return "".join(f"{json.dumps(event)}\n" for event in events).encode()
 
 
 @contextlib.contextmanager
-def opened(path: Any) -> Iterator[Store]:
+def opened(path: str | os.PathLike[str]) -> Iterator[Store]:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path).strip():
         raise SettingsError(f"path={path!r} cannot be used. Give the sweep's folder.")
     if "://" in str(path):
@@ -126,13 +120,3 @@ def opened(path: Any) -> Iterator[Store]:
         yield Store(folder)
     finally:
         lock.release()
-
-
-def config_fields(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config as the ledger holds it."""
-    pickled = base64.b64encode(RaySerialized.of(dict(config), "the space").payload).decode()
-    return {"config": history.encode(config), "pickled": pickled}
-
-
-def config_of(trial: TrialRecord) -> dict[str, Any]:
-    return pickle.loads(base64.b64decode(trial.pickled))  # type: ignore[no-any-return]

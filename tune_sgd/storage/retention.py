@@ -6,14 +6,14 @@ from typing import Literal
 
 from tune_sgd.storage.ledger import Event
 from tune_sgd.storage.own_files import has_users_files, remove_checkpoint
-from tune_sgd.sweeps.store import Store
+from tune_sgd.storage.store import Store
 from tune_sgd.utils.metrics import score_of
 
 _USUALLY_KEPT = 3
 
 
 class Retention:
-    """Keeps the sweep's `keep` best, and the last of each trial that could go on."""
+    """Keeps the sweep's `keep` best checkpoints, and the last of each trial that could go on."""
 
     def __init__(
         self, store: Store, metric: str, mode: str, keep: int | Literal["auto"] | None
@@ -24,10 +24,7 @@ class Retention:
         #: The score of each checkpoint that is there, by trial and name. Lower is better.
         self._scores: dict[tuple[str, str], float | None] = {}
         for event in store.ledger.events:
-            if (
-                event["event"] == "saved"
-                and (store.path / event["id"] / event["checkpoint"]).is_dir()
-            ):
+            if "checkpoint" in event and (store.path / event["id"] / event["checkpoint"]).is_dir():
                 self.add(event)
         #: None keeps all.
         self.keep = self._earlier_keep() if keep == "auto" else keep
@@ -43,12 +40,13 @@ class Retention:
         self._scores[saved["id"], saved["checkpoint"]] = score and self._sign * score
 
     def prune(self, needed: Iterable[str] = ()) -> None:
-        """`needed` are the paths of further ones to keep."""
+        """Deletes the surplus checkpoints, except those at the paths `needed`."""
         if self.keep is None:
             return
         for trial_id, name in self._surplus(self.keep) - {Path(p).parts[-2:] for p in needed}:
-            # One that the user has added to is evidently wanted, and stays whole.
-            if not has_users_files(checkpoint := self._store.path / trial_id / name):
+            # A checkpoint that the user has added to is evidently wanted, and stays whole.
+            checkpoint = self._store.path / trial_id / name
+            if not has_users_files(checkpoint):
                 remove_checkpoint(checkpoint)
             del self._scores[trial_id, name]
 
@@ -63,7 +61,7 @@ class Retention:
         }
 
     def _earlier_keep(self) -> int | None:
-        if (recorded := self._store.ledger.keep) != "auto":
-            return recorded
+        if self._store.ledger.keep != "auto":
+            return self._store.ledger.keep
         # A new sweep, or one whose ledger does not say. Its checkpoints show whether it kept more.
         return None if self._surplus(_USUALLY_KEPT) else _USUALLY_KEPT

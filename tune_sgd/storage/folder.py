@@ -2,7 +2,6 @@
 
 import collections
 import json
-import os
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,9 +11,11 @@ from urllib.parse import unquote
 
 import pyarrow
 import pyarrow.fs
+from pyarrow.fs import FileSystem
 
 from tune_sgd.errors import TuneSGDError, warn
 from tune_sgd.storage import history, ledger
+from tune_sgd.storage.ledger import Ledger
 
 #: Begins the name of each of Tune's snapshots.
 SNAPSHOT_PREFIX = "experiment_state-"
@@ -23,10 +24,12 @@ _TRIAL_FILES = (history.PREFIX, "result.json", "params.json", "error.txt")
 
 @dataclass
 class TrialFolder:
+    """A trial's folder, and what Tune's snapshot or the ledger says of the trial."""
+
     name: str
     #: The names of its files and folders.
     entries: list[str] = field(default_factory=list)
-    #: What Tune's last snapshot says of it. Empty if it is newer than that.
+    #: The trial's id, status and config. Empty if it is newer than Tune's last snapshot.
     state: dict[str, Any] = field(default_factory=dict)
     #: The trial that belongs to the sweep, if that is known.
     trial_id: str | None = None
@@ -35,38 +38,33 @@ class TrialFolder:
 
 
 class Folder:
-    def __init__(self, source: Any, filesystem: Any = None) -> None:
-        #: The mode that the sweep was run with. A folder from the first release does not keep it.
-        self.mode: str | None = getattr(source, "default_mode", None)
-        own = None
-        if hasattr(source, "experiment_path"):
-            own = {
-                posixpath.basename(each.path): _id_of(each)
-                for each in getattr(source, "trials", source)
-            }
-            if hasattr(source, "get_best_result"):
-                # Only now, since it imports Ray.
-                from tune_sgd.patches.tune.storage import mode_of
+    """An experiment's folder, for reading.
 
-                self.mode = mode_of(source)
-            filesystem = filesystem or _filesystem_of(source)
-            source = source.experiment_path
-        if not isinstance(source, str | os.PathLike):
-            raise TuneSGDError(
-                f"Cannot load an experiment from a {type(source).__name__}. Give its path, an "
-                "ExperimentAnalysis or a ResultGrid."
-            )
-        #: As the user knows it.
-        self.location = os.fspath(source).rstrip("/") or "/"
+    `own` has the trial's id in each of the sweep's folders, and `mode` its mode, if the caller
+    knows them. Earlier sweeps of the same name may have left their trials here too.
+    """
+
+    def __init__(
+        self,
+        location: str | Path,
+        filesystem: FileSystem | None = None,
+        own: dict[str, str | None] | None = None,
+        mode: str | None = None,
+    ) -> None:
+        #: The path or URI as the user knows it.
+        self.location = str(location).rstrip("/") or "/"
         self.filesystem, self.root = _open(self.location, filesystem)
         self.name = posixpath.basename(self.root)
-        #: The metric that the sweep was run with, if any.
+        #: The goal that the sweep was run with, if any. The first release stored no mode.
         self.metric: str | None = None
-        #: Whether `sweep` ran it.
-        self.has_ledger = False
-        #: Of its trainable's settings, if `sweep` ran it.
-        self.checksums: dict[str, str] = {}
-        self.trials = self._find_trials(own)
+        self.mode = mode
+        #: None unless `sweep` ran the experiment.
+        self.ledger: Ledger | None = None
+        entries = self._list()
+        if ledger.FILE in entries[""]:
+            self.trials = self._trials_in_ledger(entries)
+        else:
+            self.trials = self._trials_in_snapshots(entries, own)
 
     def read(self, *parts: str) -> bytes:
         path = posixpath.join(self.root, *parts)
@@ -78,12 +76,10 @@ class Folder:
             return Path(self.root, *parts)
         return posixpath.join(self.location, *parts)
 
-    def _find_trials(self, own: dict[str, str | None] | None) -> list[TrialFolder]:
-        """`own` has the id in each of the sweep's folders, if known. Others may share its name."""
-        entries = self._list()
-        if ledger.FILE in entries[""]:
-            return self._trials_in_ledger(entries)
-        states = sorted(name for name in entries[""] if name.startswith(SNAPSHOT_PREFIX))
+    def _trials_in_snapshots(
+        self, entries: dict[str, list[str]], own: dict[str, str | None] | None
+    ) -> list[TrialFolder]:
+        states = _snapshots_in(entries[""])
         trials = {
             name: TrialFolder(name, sorted(names))
             for name, names in entries.items()
@@ -92,16 +88,13 @@ class Folder:
         newest, *older = list(self._read_snapshots(states)) or [{}]
         earlier = {name: state for snapshot in reversed(older) for name, state in snapshot.items()}
         for name, state in (earlier | newest).items():
-            trial, before = trials.setdefault(name, TrialFolder(name)), earlier.get(name, state)
+            trial = trials.setdefault(name, TrialFolder(name))
+            before = earlier.get(name, state)
             trial.trial_id = (own or {}).get(name) or state["trial_id"]
             trial.state = state if state["trial_id"] == trial.trial_id else before
             trial.was_reused = before["trial_id"] != state["trial_id"]
         if not trials and not states:
-            sweeps = [
-                k
-                for k, names in entries.items()
-                if any(n.startswith(SNAPSHOT_PREFIX) for n in names)
-            ]
+            sweeps = [name for name, names in entries.items() if _snapshots_in(names)]
             hint = "Give the folder that holds the trials' folders."
             if sweeps:
                 hint = f"Did you mean {posixpath.join(self.location, max(sweeps))}?"
@@ -116,9 +109,11 @@ class Folder:
         return [trial for name, trial in trials.items() if name in own]
 
     def _trials_in_ledger(self, entries: dict[str, list[str]]) -> list[TrialFolder]:
-        book, self.has_ledger = ledger.Ledger(self.read(ledger.FILE)), True
-        given, self.checksums = book.about.get("arguments", {}), book.about.get("trainable", {})
-        self.metric, self.mode = given.get("metric"), given.get("mode")
+        book = Ledger(self.read(ledger.FILE))
+        self.ledger = book
+        given = book.about.get("arguments", {})
+        self.metric = given.get("metric")
+        self.mode = given.get("mode")
         # A folder that a whole ledger does not name is the user's, whatever it holds.
         trials = {
             name: TrialFolder(name, sorted(names))
@@ -136,7 +131,7 @@ class Folder:
     def _list(self) -> dict[str, list[str]]:
         """The entries of the folder, under "", and of each folder in it."""
 
-        def inside(path: str) -> list[Any]:
+        def inside(path: str) -> list[pyarrow.fs.FileInfo]:
             selector = pyarrow.fs.FileSelector(path, allow_not_found=True)
             return list(self.filesystem.get_file_info(selector))
 
@@ -155,7 +150,7 @@ class Folder:
         return entries
 
     def _read_snapshots(self, names: list[str]) -> Iterator[dict[str, dict[str, Any]]]:
-        """Tune writes one for each run or restore. Newest first, each by trial folder."""
+        """The trials' states by folder, in each of Tune's runs and restores, newest first."""
         wanted = ("trial_id", "status", "config")
         for name in reversed(names):
             try:
@@ -173,19 +168,11 @@ class Folder:
             yield trials
 
 
-def _id_of(trial_or_result: Any) -> str | None:
-    metrics = getattr(trial_or_result, "metrics", None) or {}
-    return getattr(trial_or_result, "trial_id", metrics.get("trial_id"))
+def _snapshots_in(names: list[str]) -> list[str]:
+    return sorted(name for name in names if name.startswith(SNAPSHOT_PREFIX))
 
 
-def _filesystem_of(source: Any) -> Any:
-    if hasattr(source, "filesystem"):
-        return source.filesystem
-    storage = source.trials[0].storage if source.trials else None
-    return storage and storage.storage_filesystem
-
-
-def _open(location: str, filesystem: Any) -> tuple[Any, str]:
+def _open(location: str, filesystem: FileSystem | None) -> tuple[FileSystem, str]:
     if filesystem is not None and filesystem.type_name != "local":
         return filesystem, location.split("://")[-1]
     if location.startswith("file://"):
@@ -193,6 +180,6 @@ def _open(location: str, filesystem: Any) -> tuple[Any, str]:
     if "://" not in location:
         return pyarrow.fs.LocalFileSystem(), Path(location).expanduser().resolve().as_posix()
     try:
-        return pyarrow.fs.FileSystem.from_uri(location)  # type: ignore[no-any-return]
+        return FileSystem.from_uri(location)  # type: ignore[no-any-return]
     except (pyarrow.ArrowException, OSError) as error:
         raise TuneSGDError(f"Cannot open {location}: {error}") from error

@@ -1,4 +1,4 @@
-"""Cutting a trial's history back to the checkpoint that it will go on from."""
+"""Cutting a trial's folder back to the checkpoint that it will go on from."""
 
 import contextlib
 import json
@@ -6,19 +6,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tune_sgd.storage import history
+from tune_sgd.storage.own_files import remove_checkpoint
 from tune_sgd.utils.files import replacing
 
 
 class _Place(NamedTuple):
-    """Sorts as the reader does: by when the attempt began, then by file and line."""
+    """A line's place. Sorts as the reader does: by the attempt's start, then file and line."""
 
     began: float
     path: Path
     number: int
 
 
-def rewind_history(folder: Path, checkpoint: str | None) -> None:
-    """A history that does not name the checkpoint stays whole."""
+def rewind(folder: Path, checkpoint: str | None) -> None:
+    """Drops the later checkpoints and rows. A history that never names `checkpoint` stays whole."""
+    for later in folder.glob("checkpoint_*"):
+        if later.name > (checkpoint or ""):
+            remove_checkpoint(later)
     paths = [path for path in folder.glob("*") if history.FILE_NAME.fullmatch(path.name)]
     if checkpoint is None:
         for path in paths:

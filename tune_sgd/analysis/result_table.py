@@ -1,26 +1,34 @@
-"""Questions about a sweep's records: which row is best, where it came from, what took the time."""
+"""`ResultTable`: which result is best, where it came from, and what took the time."""
 
+import bisect
+import dataclasses
 import functools
 import itertools
 import json
 import posixpath
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from tune_sgd.analysis.folder import Folder
-from tune_sgd.analysis.records import Attempt, Checkpoint, config_frame, origin_of, read_records
+from tune_sgd.analysis import frames
 from tune_sgd.errors import SettingsError, TuneSGDError
 from tune_sgd.storage import history
+from tune_sgd.storage.folder import Folder
+from tune_sgd.storage.history_reader import Attempt, Line, Origin, origin_of, read_attempts
 from tune_sgd.utils.files import is_whole_checkpoint
 from tune_sgd.utils.metrics import mode_by_name
 
 _BOOKKEEPING = ("pid", "timestamp", "iterations_since_restore", "time_since_restore", "seed")
 _MOST_BINS = 200
+#: A dict takes many times the memory of a frame's row, so results are converted as they come.
+_ROWS_A_CHUNK = 20_000
 
 
 class Goal(NamedTuple):
+    """A metric, and whether its "min" or its "max" is best."""
+
     metric: str
     mode: str
 
@@ -30,50 +38,90 @@ class Goal(NamedTuple):
         return 1 if self.mode == "min" else -1
 
 
-class Sweep:
-    """Answers questions about a sweep. A result is named by its row number in `rows`."""
+class Checkpoint(NamedTuple):
+    """A checkpoint's folder, and the result that it was saved from."""
+
+    trial_folder: str
+    name: str
+    origin: Origin
+
+
+class ResultTable:
+    """All results in an experiment's folder. A result is named by its row number in `rows`."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self.records = read_records(folder)
-        self.rows = self.records.history
+        self.states: list[frames.TrialState] = []
+        self._attempts: list[Attempt] = []
+        #: By attempt's id, the numbers of its rows.
+        self._spans: dict[str, range] = {}
+        self._checkpoints: list[Checkpoint] = []
+        self._saving_s = 0.0
+        chunks = self._read()
+        self._configs = frames.config_frame([attempt.config for attempt in self._attempts])
+        counts = [len(self._spans[attempt.id]) for attempt in self._attempts]
+        self.rows = frames.history_frame(chunks, self._configs, counts)
+        self._iterations = self.rows["training_iteration"].to_numpy()
+        self._attempts = [attempt for attempt in self._attempts if self._spans[attempt.id]]
+        self._first_rows = [self._spans[attempt.id].start for attempt in self._attempts]
+
+    def _read(self) -> list[pd.DataFrame]:
+        """Reads every trial's history, and returns the results in chunks."""
+        chunks = []
+        rows: list[Line] = []
+        total = 0
+        known = {trial.state["trial_id"] for trial in self.folder.trials if trial.state}
+        for trial in sorted(self.folder.trials, key=lambda t: t.state.get("trial_id", t.name)):
+            attempts = read_attempts(self.folder, trial)
+            first = attempts[0] if attempts and not trial.state else None
+            if first and (first.trial_id in known or first.id in self._spans):
+                continue  # The user's copy of a trial's folder.
+            saves = [save for attempt in attempts for save in attempt.saves]
+            self._saving_s += sum(save["time_s"] for save in saves)
+            for name, origin in {save["name"]: origin_of(save["of"]) for save in saves}.items():
+                if origin is not None and name in trial.entries:
+                    self._checkpoints.append(Checkpoint(trial.name, name, origin))
+            for attempt in attempts:
+                self._spans[attempt.id] = range(total, total + len(attempt.results))
+                total += len(attempt.results)
+                rows += attempt.results
+                self._attempts.append(dataclasses.replace(attempt, results=[], saves=[]))
+            last = attempts[-1] if attempts else None
+            self.states.append(frames.state_of(self.folder, trial, last))
+            if len(rows) >= _ROWS_A_CHUNK:
+                chunks.append(pd.DataFrame(rows))
+                rows = []
+        return [*chunks, pd.DataFrame(rows)] if rows else chunks
 
     @functools.cached_property
     def trials(self) -> pd.DataFrame:
-        trials = self.records.trials
-        about = pd.DataFrame(trials, columns=["trial_id", "status", "error"])
-        last = self.rows.drop_duplicates("trial_id", keep="last").filter(regex="^(?!config/)")
-        last = last.astype({"trial_id": about["trial_id"].dtype})
-        merged = about.merge(last, how="left", on="trial_id", suffixes=("", "_metric"))
-        return pd.concat([merged, config_frame([trial["config"] for trial in trials])], axis=1)
+        return frames.trials_frame(self.states, self.rows)
 
     @functools.cached_property
     def searched(self) -> list[str]:
         """The `config/` columns that have more than one value."""
-        configs = config_frame([attempt.config for attempt in self.records.attempts.values()])
-        return [str(name) for name in configs if configs[name].map(repr).nunique() > 1]
+        return [str(name) for name in self._configs if self._configs[name].map(repr).nunique() > 1]
 
     @functools.cached_property
     def jumps(self) -> list[int]:
         """The rows that do not go on from the row before: after an exploit or a retry."""
-        attempts = [attempt for attempt in self._attempts[0] if attempt.parent is not None]
-        return [each.first for each in attempts if self.parent_row(each) != each.first - 1]
+        starts = zip(self._attempts, self._first_rows, strict=True)
+        return [row for each, row in starts if each.parent and self._row_of(each.parent) != row - 1]
 
     @functools.cached_property
     def mutations(self) -> list[int]:
         """The rows at which a trial has another config than before."""
         return [
-            after.first
-            for before, after in itertools.pairwise(self._attempts[0])
+            self._spans[after.id].start
+            for before, after in itertools.pairwise(self._attempts)
             if before.trial_id == after.trial_id and repr(before.config) != repr(after.config)
         ]
 
     def goal(self, metric: str | None, mode: str | None) -> Goal:
-        rows = self.rows
-        if rows.empty:
+        """The goal with its defaults filled in. Raises unless the results have the metric."""
+        if self.rows.empty:
             raise TuneSGDError(f"No trial of {self.folder.location} has reported a result.")
-        numeric = rows.select_dtypes("number").columns
-        known = [name for name in numeric if not name.startswith("config/")]
+        known = self.metric_names(without=())
         defaults = [n for n in (self.folder.metric, "val_loss", "train_loss") if n in known]
         metric = metric or next(iter(defaults), "val_loss")
         if metric not in known:
@@ -88,9 +136,9 @@ class Sweep:
             )
         return Goal(metric, mode)
 
-    def metric_names(self) -> list[str]:
+    def metric_names(self, without: tuple[str, ...] = _BOOKKEEPING) -> list[str]:
         numeric = map(str, self.rows.select_dtypes("number").columns)
-        return [n for n in numeric if not n.startswith("config/") and n not in _BOOKKEEPING]
+        return [n for n in numeric if not n.startswith("config/") and n not in without]
 
     def ranked(self, goal: Goal) -> np.ndarray:
         """The numbers of the rows that have a score, best first."""
@@ -112,16 +160,17 @@ class Sweep:
 
     def best_saved(self, goal: Goal) -> tuple[int, Checkpoint | None, str]:
         """The best row with a checkpoint, else the best row, and what the user should know."""
-        ranked, rows = self.ranked(goal), self.rows
+        ranked = self.ranked(goal)
         saved: dict[int | None, list[Checkpoint]] = {}
-        for checkpoint in self.records.checkpoints:
-            saved.setdefault(self._row_of(*checkpoint.origin), []).append(checkpoint)
+        for checkpoint in self._checkpoints:
+            saved.setdefault(self._row_of(checkpoint.origin), []).append(checkpoint)
         fix = "To keep every iteration, pass CheckpointConfig(checkpoint_frequency=1) to Tune."
-        if self.folder.has_ledger:
+        if self.folder.ledger is not None:
             fix = "sweep keeps the best by its own metric, or all with keep=None."
         for row in ranked[np.isin(ranked, [row for row in saved if row is not None])]:
             for checkpoint in filter(self._is_intact, saved[row]):
-                top, score = rows.iloc[ranked[0]], rows[goal.metric].iloc[row]
+                top = self.rows.iloc[ranked[0]]
+                score = self.rows[goal.metric].iloc[row]
                 if top[goal.metric] == score:
                     return row, checkpoint, ""
                 caveat = (
@@ -142,37 +191,24 @@ class Sweep:
         except (OSError, ValueError):
             return False
 
-    def _row_of(self, attempt_id: str, iteration: int) -> int | None:
-        if (attempt := self.records.attempts.get(attempt_id)) is None:
+    def _row_of(self, origin: Origin | None) -> int | None:
+        if origin is None or origin[0] not in self._spans:
             return None
-        own = self._iterations[attempt.first : attempt.first + attempt.count]
-        found = np.flatnonzero(own == iteration)
-        return attempt.first + int(found[0]) if len(found) else None
-
-    @functools.cached_property
-    def _iterations(self) -> np.ndarray:
-        return self.rows["training_iteration"].to_numpy()
-
-    @functools.cached_property
-    def _attempts(self) -> tuple[list[Attempt], np.ndarray]:
-        """The attempts that have rows, in order, and the first row of each."""
-        attempts = [attempt for attempt in self.records.attempts.values() if attempt.count]
-        return attempts, np.array([attempt.first for attempt in attempts])
+        span = self._spans[origin[0]]
+        found = np.flatnonzero(self._iterations[span.start : span.stop] == origin[1])
+        return span[found[0]] if len(found) else None
 
     def attempt_of(self, row: int) -> Attempt:
-        attempts, firsts = self._attempts
-        return attempts[int(np.searchsorted(firsts, row, side="right")) - 1]
-
-    def parent_row(self, attempt: Attempt) -> int | None:
-        return None if attempt.parent is None else self._row_of(*attempt.parent)
+        return self._attempts[bisect.bisect(self._first_rows, row) - 1]
 
     def ancestry(self, last_row: int) -> pd.DataFrame:
+        """The rows that produced the weights of `last_row`, oldest first."""
         numbers: list[int] = []
         row: int | None = last_row
         while row is not None:
             attempt = self.attempt_of(row)
-            numbers += range(row, attempt.first - 1, -1)
-            row = self.parent_row(attempt)
+            numbers += range(row, self._spans[attempt.id].start - 1, -1)
+            row = self._row_of(attempt.parent)
         return self.rows.iloc[numbers[::-1]].reset_index(drop=True)
 
     def workers_in_use(self) -> pd.DataFrame:
@@ -180,7 +216,8 @@ class Sweep:
         rows = self.rows.reindex(columns=["timestamp", "time_this_iter_s", "num_workers"]).dropna()
         ends, seconds, workers = rows.to_numpy(float).T
         # Tune stamps a result with the whole second in which it came.
-        ends, seconds = ends + 0.5, np.maximum(seconds, 1e-6)
+        ends = ends + 0.5
+        seconds = np.maximum(seconds, 1e-6)
         first = np.floor((ends - seconds).min()) if len(rows) else 0.0
         span = ends.max(initial=first) - first
         width = max(1.0, np.ceil(span / _MOST_BINS))
@@ -197,21 +234,18 @@ class Sweep:
         return pd.DataFrame(means, index=edges[:-1])
 
     def time_spent(self) -> dict[str, float]:
-        rows = self.rows
-
         def total(column: str) -> float:
-            return float(rows[column].sum()) if column in rows else 0.0
+            return float(self.rows[column].sum()) if column in self.rows else 0.0
 
-        training, validation = total("time_train_s"), total("time_val_s")
+        seconds = {"training": total("time_train_s"), "validation": total("time_val_s")}
         return {
             "start-up and restores": total("time_setup_s"),
-            "training": training,
-            "validation": validation,
-            "saving": self.records.saving_s,
-            "other": max(0.0, total("time_this_iter_s") - training - validation),
+            **seconds,
+            "saving": self._saving_s,
+            "other": max(0.0, total("time_this_iter_s") - sum(seconds.values())),
         }
 
 
-def listed(names: Any, most: int = 10) -> str:
+def listed(names: Iterable[str], most: int = 10) -> str:
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

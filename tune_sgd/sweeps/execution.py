@@ -1,0 +1,128 @@
+"""Running a study's trials through `tune.run`."""
+
+import contextlib
+import importlib
+import logging
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ray
+from ray import tune
+from ray.tune.schedulers import ResourceChangingScheduler
+
+from tune_sgd.analysis.experiment import load_experiment
+from tune_sgd.errors import SettingsError
+from tune_sgd.patches.tune.interrupts import ending_cleanly
+from tune_sgd.pool.local_ray.start import init
+from tune_sgd.runners.function.settings import NO_METRIC
+from tune_sgd.sweeps.arguments import unknown_metric
+from tune_sgd.sweeps.defaults import with_defaults
+from tune_sgd.sweeps.progress import Progress
+from tune_sgd.sweeps.queue import TrialQueue
+from tune_sgd.sweeps.recorder import Limit, Recorder
+from tune_sgd.sweeps.study import Study
+from tune_sgd.trial.loggers import loggers
+
+#: What Tune logs that the sweep says in its own words, or that is not true of it.
+_TUNES_NOTES = (
+    "Trials did not complete",
+    "Wrote the latest",
+    "Experiment has been interrupted",
+    "Failed to fetch metrics",
+)
+_TUNES_LOGGERS = ("ray.tune.tune", "ray.tune.analysis.experiment_analysis")
+#: Without these, Tune prints every trial's traceback and a banner, even at `verbose=0`.
+_QUIET = {"TUNE_PRINT_ALL_TRIAL_ERRORS": "0", "RAY_AIR_NEW_OUTPUT": "0"}
+
+
+def run(
+    study: Study,
+    callbacks: Sequence[tune.Callback],
+    time_budget_s: float | None,
+    max_failures: int,
+    shows_progress: bool,
+) -> BaseException | None:
+    """Returns the first trial's error, if one has failed."""
+    plan = study.plan
+    _start_ray()
+    bar = Progress(study.total, study.done, plan.metric, shows_progress, plan.scheduler is not None)
+    queue = TrialQueue(study)
+    recorder = Recorder(study, queue.live, bar)
+    with contextlib.closing(bar):
+        _run(
+            study,
+            recorder,
+            search_alg=queue,
+            stop=Limit(study, queue.live),
+            callbacks=[recorder, *loggers(), *callbacks],
+            time_budget_s=time_budget_s,
+            max_failures=max_failures,
+        )
+    return recorder.first_error
+
+
+def _run(study: Study, recorder: Recorder, **options: Any) -> None:
+    """Calls `tune.run`, and says in the sweep's own words why it has ended too soon."""
+    plan = study.plan
+    bound = with_defaults(
+        plan.trainable, plan.scheduler, plan.metric, plan.mode, plan.max_iterations
+    )
+    deadline = time.monotonic() + (options["time_budget_s"] or math.inf)
+    try:
+        with _quiet_tune(), ending_cleanly():
+            tune.run(
+                bound,
+                name=study.path.name,
+                storage_path=str(study.path.parent),
+                scheduler=plan.scheduler,
+                reuse_actors=not isinstance(plan.scheduler, ResourceChangingScheduler),
+                raise_on_failed_trial=False,
+                verbose=0,
+                **options,
+            )
+    except tune.TuneError as error:
+        if recorder.lacks_metric and NO_METRIC in str(recorder.first_error):
+            raise recorder.first_error or error from None
+        if recorder.lacks_metric or f"specified metric(s) `{plan.metric}`" in str(error):
+            known = load_experiment(study.path)._results.metric_names()
+            raise unknown_metric(plan.metric, known) from None
+        raise
+    if study.was_interrupted and time.monotonic() < deadline:
+        print(f"Interrupted after {study.done} trials. The same call goes on.", file=sys.stderr)
+        # Tune returns from a Ctrl-C as if all were done.
+        raise KeyboardInterrupt
+
+
+def _start_ray() -> None:
+    was_running = ray.is_initialized()
+    init()
+    if ray.util.client.ray.is_connected():
+        raise SettingsError(
+            "sweep cannot run through Ray Client (a ray:// address), since it keeps its folder "
+            "from this process. Run the script on the cluster, as with `ray job submit`."
+        )
+    if not was_running:
+        # The workers are still importing torch, so the report's imports cost no time now.
+        importlib.import_module("tune_sgd.analysis.plots")
+
+
+@contextlib.contextmanager
+def _quiet_tune() -> Iterator[None]:
+    def is_kept(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith(_TUNES_NOTES)
+
+    for name in _TUNES_LOGGERS:
+        logging.getLogger(name).addFilter(is_kept)
+    added = {name: value for name, value in _QUIET.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in _TUNES_LOGGERS:
+            logging.getLogger(name).removeFilter(is_kept)
+        for name in added:
+            os.environ.pop(name, None)
