@@ -24,8 +24,6 @@ class Limit(Stopper):
     def __init__(self, study: Study, live: dict[str, Trial]) -> None:
         self._study = study
         self._live = live
-        #: Named as in Tune's own stopper, where a growing trial's limit is looked for.
-        self._max_iter = study.plan.max_iterations
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return self._study.tell(messages.Reported(trial_id, result))
