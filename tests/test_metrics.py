@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tune_sgd.utils.metrics import Total, merge_loop_results, merge_totals, sentinel_values
+from tune_sgd.utils.metrics import Total, merge_loop_results, merge_totals, worst_value
 
 REPORTS = st.lists(
     st.tuples(st.floats(-100, 100), st.integers(1, 9), st.integers(0, 3)), min_size=1, max_size=20
@@ -36,7 +36,21 @@ def test_loop_results_are_averaged_by_samples():
     assert type(merged["n"]) is int
 
 
-def test_sentinel_values_are_the_worst_finite_values():
-    values = sentinel_values(["train_g_loss", "val_accuracy", "val_f1", "val_other"], {"f1": -1.0})
-    assert math.isnan(values.pop("val_other"))
-    assert values == {"train_g_loss": 1e30, "val_accuracy": 0.0, "val_f1": -1.0}
+@pytest.mark.parametrize(
+    ("key", "mode", "worst"),
+    [
+        ("train_g_loss", None, 1e30),
+        ("val_perplexity", None, 1e30),
+        ("val_accuracy", None, 0),
+        ("val_f1", "max", 0),
+        ("val_other", None, math.nan),
+        ("val_neg_loss", None, math.nan),
+        ("val_neg_loss", "max", -1e30),
+        ("val_loss", "max", -1e30),
+        ("log_accuracy", "max", -1e30),
+        ("val_accuracy_drop", "min", 1e30),
+        ("val_accuracy", "min", 1e30),
+    ],
+)
+def test_the_worst_value_follows_the_mode_and_then_the_name(key, mode, worst):
+    assert worst_value(key, mode) == pytest.approx(worst, nan_ok=True)

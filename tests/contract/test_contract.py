@@ -1,6 +1,7 @@
 """The promises that every runner keeps."""
 
 import gc
+import math
 import os
 import threading
 
@@ -14,6 +15,7 @@ from tests import toys
 from tests.contract import subjects
 from tune_sgd import SettingsError
 from tune_sgd.checkpoint import file as checkpoint
+from tune_sgd.settings.spec import TrialInfo
 
 pytestmark = pytest.mark.parametrize("subject", subjects.SUBJECTS)
 #: Results fall inside epochs, which have 4 steps.
@@ -92,6 +94,16 @@ def test_a_run_resumes_without_its_frozen_weights(trials, subject):
     (weights,) = checkpoint.read(saved := trials.save())["models"]
     assert [name[-6:] for name in weights] == [*["weight", "0.bias"], "weight", "4.bias", "frozen"]
     toys.assert_close(after(trials.start(subject(PLAIN), saved), 2), oracle([0.05] * 9))
+
+
+@pytest.mark.parametrize(("mode", "worst"), [("min", 1e30), ("max", -1e30)])
+def test_a_diverged_trial_is_the_worst_under_the_sweeps_mode(trials, subject, mode, worst):
+    trial = TrialInfo("a", ".", {"train_loss": mode})
+    spec = subject(PLAIN | {"lr": math.inf}, trial=trial)
+    rows = trials.start(spec).rows(2)
+    rows += trials.start(spec, trials.save()).rows(1)
+    assert [(row["diverged"], row["train_loss"]) for row in rows] == [(True, worst)] * 3
+    assert [row["global_step"] for row in rows] == [3, 6, 9]
 
 
 def test_warm_equals_cold(trials, subject):

@@ -1,6 +1,7 @@
 """Loops of many shapes: against the untouched script, and resumed against unbroken."""
 
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -196,7 +197,7 @@ def test_a_scaled_loss_and_a_mean_over_tokens_are_reported_as_one_process_does(t
             scaled = summed = 0
             for inputs, target in itertools.islice(loader, 5):
                 loss = functional.cross_entropy(model(inputs), target, ignore_index=0)
-                (loss / 3 * 2).backward()
+                (loss := loss / 3 * 2).backward()
                 total = model(inputs).square().sum()
                 (total / len(inputs)).backward()
                 scaled, summed = scaled + loss.item(), summed + total.item() / len(inputs)
@@ -211,6 +212,23 @@ def test_a_scaled_loss_and_a_mean_over_tokens_are_reported_as_one_process_does(t
 
     (expected,), (row,) = scripts.untouched(train).reports, trials.of(train, 3).rows()
     assert {key: row[key] for key in expected} == pytest.approx(expected)
+
+
+def test_backward_changes_no_other_tensor_and_says_what_that_means(trials):
+    def train(config, trial):
+        model = trial.prepare(toys.classifier({}))
+        loader, _ = scripts.loaders(config, trial)
+        for _, (inputs, target) in trial.steps(1, loader):
+            loss = functional.cross_entropy(model(inputs), target, ignore_index=0)
+            before = loss.item()
+            (loss / 2).backward()
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                trial.report(train_loss=loss, is_kept=loss.item() == before)
+            trial.report(said=" ".join(str(each.message) for each in caught))
+
+    (row,) = trials.of(train, 3).rows()
+    assert row["is_kept"]
+    assert "'train_loss' is averaged over the ranks by their samples" in row["said"]
 
 
 def test_validation_samples_leave_a_test_set_whole(trials):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.function import scripts
-from tune_sgd.runners.function.settings import NOTHING_NEW
 from tune_sgd.settings.spec import TrialInfo
+from tune_sgd.utils.metrics import NOTHING_NEW
 
 
 def needing(*metrics, name="a"):

@@ -1,22 +1,18 @@
 """Calling `data_creator`, and keeping what it made for the next trial where that is safe."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
-import numpy as np
-import torch
-from torch.utils.data import DataLoader, Dataset, Sampler
 
-from tune_sgd.data.ray_rows import is_ray_dataset
+from tune_sgd.data.cache import Cached, WarmCache
+from tune_sgd.data.datasets import copy_except, datasets_in, is_data, is_torch_data
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.settings.groups import DataSettings
 from tune_sgd.settings.spec import RunSpec
-from tune_sgd.utils import dtensors
 from tune_sgd.utils.configs import Path, copy_groups, leaves
 from tune_sgd.utils.guarded_config import GuardedConfig
 from tune_sgd.utils.seeding import seed_all
@@ -24,6 +20,8 @@ from tune_sgd.utils.seeding import seed_all
 
 @dataclass(frozen=True)
 class Data:
+    """What `data_creator` has made."""
+
     train: Any
     validation: Any
     #: What `data_creator` wrote into the config, such as a vocabulary's size, by its path of keys.
@@ -41,36 +39,30 @@ class Data:
             group[key] = copy_except(value, shared) if copied else copy_groups(value)
         return config
 
-    def unshare(self, model: Any) -> None:
-        unshare(model, [self.train, self.validation])
 
+def cached_data(
+    cache: WarmCache, spec: RunSpec[DataSettings], code: Mapping[str, Any], comm: Communicator
+) -> Data:
+    """The data for a run: what the last run had, if `data_keys` allows that."""
+    settings = spec.settings
+    config = spec.load_config()
+    key: object = object()
+    if settings.data_keys is not None:
+        names = tuple(settings.data_keys)
+        declared = cloudpickle.dumps({name: config[name] for name in names if name in config})
+        # A creator may look at its rank, which only matters if it shards the data itself.
+        place = None if settings.shard_data else (comm.rank, comm.size)
+        # With a new hyperparameter the creator runs again, so that reading it is refused.
+        withheld = frozenset(config.keys() - set(names))
+        key = spec.code["data_creator"].digest, settings.data_seed, place, names, declared, withheld
+        config = GuardedConfig(config, withheld, functools.partial(_undeclared, names))
 
-class DataCache:
-    def __init__(self) -> None:
-        self._key: object = None
-        self._data: Data | None = None
+    def make() -> Cached:
+        data = _create(code["data_creator"], config, settings.data_seed)
+        return Cached(data, [data.train, data.validation])
 
-    def get(self, spec: RunSpec[DataSettings], code: Mapping[str, Any], comm: Communicator) -> Data:
-        """The data for a run: what the last run had, if `data_keys` allows that.
-
-        Data that is kept must stay as it was made, so a run gets copies of its additions.
-        """
-        settings, config = spec.settings, spec.load_config()
-        key: object = object()
-        if settings.data_keys is not None:
-            names = tuple(settings.data_keys)
-            declared = cloudpickle.dumps({name: config[name] for name in names if name in config})
-            # A creator may look at its rank, which only matters if it shards the data itself.
-            place = None if settings.shard_data else (comm.rank, comm.size)
-            key = (spec.code["data_creator"].digest, settings.data_seed, place, names, declared)
-            withheld = config.keys() - set(names)
-            # With a new hyperparameter the creator runs again, so that reading it is refused.
-            key = key, withheld
-            config = GuardedConfig(config, withheld, functools.partial(_undeclared, names))
-        if self._data is None or key != self._key:
-            self._data = None  # Freed first, so that two data sets never share the memory.
-            self._data, self._key = _create(code["data_creator"], config, settings.data_seed), key
-        return self._data
+    cache.drop_unused()
+    return cache.get("data_creator", key, make).value  # type: ignore[no-any-return]
 
 
 def _create(creator: Callable[..., Any], config: dict[str, Any], seed: int) -> Data:
@@ -80,7 +72,7 @@ def _create(creator: Callable[..., Any], config: dict[str, Any], seed: int) -> D
     additions = {
         path: v for path, v in leaves(config) if path not in before or _differs(v, *before[path])
     }
-    is_list_of_data = isinstance(made, list) and made and _is_torch_data(made[0])
+    is_list_of_data = isinstance(made, list) and made and is_torch_data(made[0])
     is_pair = isinstance(made, tuple) or is_list_of_data
     parts = list(made) if is_pair else [made]
     if len(parts) == 2 and parts[1] is None:
@@ -107,63 +99,6 @@ def _differs(value: Any, original: Any, content: Any) -> bool:
     return value is not original and not (
         type(value) in (int, float, str) and type(original) is type(value) and value == original
     )
-
-
-def unshare(model: Any, parts: list[Any]) -> None:
-    """Gives a model its own copy of each weight that it took from a dataset's tensors."""
-    spans = [_span(values) for values in arrays_in(parts)]
-    for tensor in (*model.parameters(), *model.buffers()):
-        if any(start <= _span(dtensors.local(tensor))[0] < stop for start, stop in spans):
-            tensor.data = tensor.data.clone()
-
-
-def arrays_in(parts: list[Any]) -> list[Any]:
-    """The tensors and arrays that these datasets hold."""
-    held = [value for part in datasets_in(parts) for value in vars(part).values()]
-    held += [item for value in held if isinstance(value, tuple) for item in value]
-    return [value for value in held if isinstance(value, torch.Tensor | np.ndarray)]
-
-
-def datasets_in(parts: list[Any]) -> Iterator[Any]:
-    """The loaders, samplers and datasets, with those that they wrap."""
-    for part in parts:
-        if isinstance(part, Dataset | DataLoader | Sampler) or (
-            is_data(part) and hasattr(part, "__dict__")
-        ):
-            yield part
-            inner = [getattr(part, name, None) for name in ("dataset", "sampler")]
-            yield from datasets_in([*inner, *getattr(part, "datasets", ())])
-
-
-def copy_except(value: Any, shared: dict[int, Any]) -> Any:
-    """A deep copy that shares the objects in `shared`, which holds them by id."""
-    if isinstance(value, np.memmap):
-        return value
-    try:
-        return copy.deepcopy(value, shared)
-    except (TypeError, RuntimeError):  # It holds an open file or a lock, and so is no weight.
-        return value
-
-
-def _span(values: Any) -> tuple[int, int]:
-    """The addresses of a tensor's or an array's memory."""
-    if isinstance(values, np.ndarray):
-        return np.lib.array_utils.byte_bounds(values)
-    if values.layout != torch.strided:
-        return 0, 0
-    storage = values.untyped_storage()
-    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-
-
-def _is_torch_data(value: Any) -> bool:
-    return isinstance(value, Dataset | DataLoader) or is_ray_dataset(value)
-
-
-def is_data(value: Any) -> bool:
-    is_table = hasattr(value, "iloc")
-    if is_table or isinstance(value, torch.Tensor | np.ndarray | str | bytes | Mapping):
-        return False
-    return _is_torch_data(value) or (hasattr(value, "__getitem__") and hasattr(value, "__len__"))
 
 
 def _undeclared(names: tuple[str, ...], key: str) -> Exception:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data import RandomSampler, TensorDataset
 
-from tune_sgd.data.creation import Data, is_data
+from tune_sgd.data.creation import Data
+from tune_sgd.data.datasets import is_data
 from tune_sgd.data.indexed import IndexedReader
 from tune_sgd.data.order import repeatable_order
 from tune_sgd.data.ray_rows import RayRows

@@ -10,6 +10,8 @@ from tune_sgd.errors import warn
 
 @dataclass
 class Position:
+    """It counts samples as well as steps, so it outlasts a new batch size."""
+
     #: The epochs and the steps completed.
     epoch: int = 0
     global_step: int = 0
@@ -18,6 +20,12 @@ class Position:
     cursor: Cursor = field(default_factory=Cursor)
     #: With data per rank, every rank's cursor as of the end of the last call.
     rank_cursors: list[Cursor] | None = None
+
+    def end_batch(self, cursor: Cursor | None = None) -> None:
+        """`cursor` is where the epoch stands after that batch, if it has moved."""
+        self.batch += 1
+        if cursor is not None:
+            self.cursor = cursor
 
     def end_epoch(self) -> None:
         self.epoch += 1

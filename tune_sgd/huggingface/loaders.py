@@ -16,7 +16,6 @@ from tune_sgd.huggingface.construction import splits_batches
 from tune_sgd.runners.framework.feeds import EvaluationFeed, Place, TrainingFeed, source_of
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.framework.wrapping import replaced, wrap
-from tune_sgd.strategies.replication import has_batch_norm
 
 
 class _Joined:
@@ -50,9 +49,7 @@ class Loaders:
             options = sampler.data_source, sampler.replacement, sampler.num_samples
             shuffled = SeedableRandomSampler(*options, data_seed=seed)
             source = dataclasses.replace(source, sampler=shuffled)
-        least = 1 + has_batch_norm(self._trainer.model)
-        sharded = ShardedLoader(source, fit.comm.at("the loaders"), True, seed, least)
-        fit.loaders.add(sharded)
+        sharded = fit.run.training_loader(source, seed, [self._trainer.model])
         fit.places = fit.places or [Place()]
         self.training = TrainingFeed(loader, sharded, fit.places[0], fit.comm, lambda: None)
         return self.training
@@ -63,7 +60,7 @@ class Loaders:
         # The trainer gathers after each batch, so a rank with no share needs a padding batch.
         splitter = BatchSplitter(comm.rank, comm.size)
         sharded = ShardedLoader(source, comm, True, fit.spec.settings.data_seed, 1, splitter)
-        fit.loaders.add(sharded)
+        fit.run.loaders.add(sharded)
         return EvaluationFeed(loader, sharded)
 
     def _unprepared(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

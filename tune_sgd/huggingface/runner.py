@@ -18,10 +18,10 @@ from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.huggingface.training import Training
 from tune_sgd.runners.framework.attributes import by_class
 from tune_sgd.runners.framework.fit import Fit
-from tune_sgd.runners.framework.results import Moment
-from tune_sgd.runners.framework.runner import FrameworkRunner
 from tune_sgd.runners.framework.wrapping import before, wrap
+from tune_sgd.runners.paused import PausedRunner
 from tune_sgd.training import user_code
+from tune_sgd.training.results import Moment
 from tune_sgd.utils.metrics import plain
 
 user_code.LIBRARIES |= {"transformers", "accelerate", "peft"}
@@ -35,7 +35,7 @@ _PROGRESS = (
 class TransformersFit(Fit[TransformersSettings]):
     field, hook_owner = "transformers", "Trainer subclass"
 
-    def run(self) -> None:
+    def train(self) -> None:
         creator = self.spec.load_code()["trainer_creator"]
         trainer = self._trainer = construct(creator, self.config, self.comm, self.spec)
         internals.check(trainer)
@@ -212,8 +212,11 @@ class _Hooks(TrainerCallback):
             self._fit._logged.update(keywords["logs"])
 
 
-class TransformersRunner(FrameworkRunner):
-    fit_class, checkpoint_fields = TransformersFit, (TransformersFit.field,)
+class TransformersRunner(PausedRunner[TransformersSettings]):
+    """Runs one `TransformersFit` at a time."""
+
+    call_class = TransformersFit
+    checkpoint_fields = (TransformersFit.field,)
     #: All but the first are from `full_determinism`.
     variables = (
         *("ACCELERATE_", "CUDA_LAUNCH_BLOCKING", "CUBLAS_WORKSPACE_CONFIG"),

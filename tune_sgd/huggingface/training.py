@@ -72,8 +72,8 @@ class Training:
         fit.seed_step()
         loss = step(model, inputs, items)
         fit.batch, self.is_used_up = None, local.last
-        fit.position.batch += 1
-        fit.results.samples += local.total
+        fit.position.end_batch()
+        fit.run.samples += local.total
         # The trainer logs the plain mean of the ranks' losses.
         loss = weigh(loss, gradients.share * fit.comm.size, out=torch.empty_like(loss))
         self._loss, self._steps = self._loss + loss, self._steps + (not self._due)

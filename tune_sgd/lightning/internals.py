@@ -41,7 +41,7 @@ def set_step_value(metric: Any, value: torch.Tensor) -> None:
     metric._forward_cache = value
 
 
-class Loops:
+class TrainerInternals:
     """A Trainer's loops. No public hook comes after an epoch's plateau schedulers, for one."""
 
     def __init__(self, trainer: Any) -> None:

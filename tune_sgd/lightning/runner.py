@@ -22,10 +22,10 @@ from tune_sgd.lightning.validation import Validation, is_users, overrides
 from tune_sgd.runners.framework.attributes import by_class
 from tune_sgd.runners.framework.feeds import Feed
 from tune_sgd.runners.framework.fit import Fit
-from tune_sgd.runners.framework.results import Moment
-from tune_sgd.runners.framework.runner import FrameworkRunner
 from tune_sgd.runners.framework.wrapping import before
+from tune_sgd.runners.paused import PausedRunner
 from tune_sgd.runners.paused_thread import Stop
+from tune_sgd.training.results import Moment
 from tune_sgd.utils.metrics import plain
 from tune_sgd.utils.seeding import derive_seed, isolated_rng, seed_all
 
@@ -44,7 +44,7 @@ class LightningFit(Fit[LightningSettings]):
     #: Lightning's `callback_metrics` as of the last result.
     _reported: dict[str, Any]
 
-    def run(self) -> None:
+    def train(self) -> None:
         module, data, options = self._create()
         self._module = internals.bare(module)
         package = self._package = packages.package_of(self._module)
@@ -152,7 +152,7 @@ class LightningFit(Fit[LightningSettings]):
         return module, data, options
 
     def _take_over_loops(self) -> None:
-        loops = self._loops = internals.Loops(self._trainer)
+        loops = self._loops = internals.TrainerInternals(self._trainer)
         self._training = Training(self, self._trainer, loops)
         self._validation = Validation(self, self._trainer, self._package, loops)
         self._training_loaders: int | None = None
@@ -264,6 +264,9 @@ class _Hooks:
         trainer.callback_metrics  # noqa: B018
 
 
-class LightningRunner(FrameworkRunner):
-    fit_class, checkpoint_fields = LightningFit, (LightningFit.field,)
+class LightningRunner(PausedRunner[LightningSettings]):
+    """Runs one `LightningFit` at a time."""
+
+    call_class = LightningFit
+    checkpoint_fields = (LightningFit.field,)
     variables = ("PL_", "CUBLAS_WORKSPACE_CONFIG")

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from tune_sgd.lightning.packages import subclass
-from tune_sgd.training.gradients import Gradients
+from tune_sgd.training.gradients import GradientAverager
 from tune_sgd.training.lockstep import Lockstep
 from tune_sgd.training.user_code import mistake
 
@@ -26,7 +26,7 @@ class Owner(Protocol):
     """What the strategy needs of the trial."""
 
     comm: Lockstep
-    gradients: Gradients
+    gradients: GradientAverager
     #: What `save_checkpoint(IN_MEMORY)` gave, or what `load_checkpoint` is to give.
     checkpoint: dict[str, Any]
 

@@ -5,18 +5,16 @@ from typing import Any
 
 import torch
 
-from tune_sgd.data.loader import ShardedLoader
 from tune_sgd.errors import warn
-from tune_sgd.lightning.internals import Loops
+from tune_sgd.lightning.internals import TrainerInternals
 from tune_sgd.lightning.logs import Logs, Part
 from tune_sgd.lightning.metric_objects import metrics_in, undoing_updates
 from tune_sgd.runners.framework.feeds import Place, TrainingFeed, source_of
 from tune_sgd.runners.framework.fit import Fit
-from tune_sgd.strategies.replication import has_batch_norm
 
 
 class Training:
-    def __init__(self, fit: Fit[Any], trainer: Any, loops: Loops) -> None:
+    def __init__(self, fit: Fit[Any], trainer: Any, loops: TrainerInternals) -> None:
         self.feeds: list[TrainingFeed] = []
         #: The samples that this rank has trained on in this epoch.
         self.epoch_samples = 0
@@ -27,10 +25,9 @@ class Training:
         self._has_warned = False
 
     def feed(self, loader: Any, index: int) -> TrainingFeed:
-        fit, least = self._fit, 1 + has_batch_norm(self._trainer.lightning_module)
-        source, seed = source_of(loader, "training"), fit.seed + index
-        sharded = ShardedLoader(source, fit.comm.at("the loaders"), True, seed, least)
-        fit.loaders.add(sharded)
+        fit = self._fit
+        models = [self._trainer.lightning_module]
+        sharded = fit.run.training_loader(source_of(loader, "training"), fit.seed + index, models)
         fit.places += [Place(fit.position.epoch) for _ in range(len(fit.places), index + 1)]
         # Seeded as it is fetched, since the hooks that move and augment a batch come before ours.
         self.feeds[index:] = [
@@ -43,7 +40,7 @@ class Training:
         first, *others = [local for feed in self.feeds if (local := feed.take()) is not None]
         fit.batch, self._losses = first, []
         fit.declared = fit.declared_weight(module, batch) if fit.comm.size > 1 else None
-        fit.results.samples += first.total
+        fit.run.samples += first.total
         self.epoch_samples += first.samples
         if not first.samples:
             self._undo_padding = undoing_updates(
@@ -82,7 +79,7 @@ class Training:
         if self._undo_padding is not None:
             self._undo_padding()
         fit.batch = fit.declared = self._undo_padding = None
-        fit.position.batch += 1
+        fit.position.end_batch()
         fit.position.global_step = self._trainer.global_step
         fit.gradients.end_step()
 

@@ -13,7 +13,7 @@ from tune_sgd.data.loader import ShardedLoader
 from tune_sgd.data.splitting import BatchSplitter
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
-from tune_sgd.lightning.internals import Loops
+from tune_sgd.lightning.internals import TrainerInternals
 from tune_sgd.lightning.logs import Logs, Part
 from tune_sgd.lightning.metric_objects import Overrides, metrics_in
 from tune_sgd.runners.framework.feeds import EvaluationFeed, source_of
@@ -39,7 +39,7 @@ class _Dealer(BatchSplitter):
 
 
 class Validation:
-    def __init__(self, fit: Fit[Any], trainer: Any, package: Any, loops: Loops) -> None:
+    def __init__(self, fit: Fit[Any], trainer: Any, package: Any, loops: TrainerInternals) -> None:
         #: Whether one has run since this was last cleared, other than the sanity check.
         self.has_run = False
         #: What was logged for single steps, which Lightning gives to its loggers alone.
@@ -70,7 +70,7 @@ class Validation:
         alone = Communicator(0, 1, fit.comm.device, fit.comm.backend)
         # By data_seed, so that every trial is scored on the same samples.
         sharded = ShardedLoader(source, alone, True, fit.spec.settings.data_seed, 1, dealer)
-        fit.loaders.add(sharded)
+        fit.run.loaders.add(sharded)
         return EvaluationFeed(loader, sharded)
 
     def acts_alone(self, call: str) -> bool:

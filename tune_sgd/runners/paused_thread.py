@@ -16,7 +16,7 @@ class Stop(BaseException):
     """Unwinds a loop that will not go on."""
 
 
-class LoopThread:
+class JobThread:
     """The thread for a runner's loops, which ends once the runner is gone.
 
     One serves all trials. glibc would give each new thread another arena, and keep memory in each.
@@ -33,17 +33,19 @@ class LoopThread:
 class PausedThread:
     """The loop calls `pause` at each result. It and its caller never run at the same time."""
 
-    def __init__(
-        self, loop: Callable[[], object], device: torch.device, thread: LoopThread
-    ) -> None:
+    def __init__(self, loop: Callable[[], object], device: torch.device, thread: JobThread) -> None:
         self._loop, self._device, self._jobs = loop, device, thread.jobs
-        self._has_started = self._is_stopping = False
+        self.has_ended = False
+        self._has_started = False
+        self._is_stopping = False
         #: To the loop: whether to go on. From it: whether it has ended, or its error.
         self._go_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[bool | BaseException] = queue.SimpleQueue()
 
-    def advance(self) -> bool:
-        """Runs the loop up to its next pause. Returns whether it has ended instead."""
+    def advance(self) -> None:
+        """Runs the loop up to its next pause, or to its end."""
+        if self.has_ended:
+            return
         if self._has_started:
             self._go_on.put(True)
         else:
@@ -51,7 +53,7 @@ class PausedThread:
             self._jobs.put(self._run)
         if isinstance(ended := self._ended.get(), BaseException):
             raise ended
-        return ended
+        self.has_ended = ended
 
     def pause(self) -> None:
         self.check()

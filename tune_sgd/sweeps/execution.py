@@ -18,7 +18,6 @@ from tune_sgd.analysis.experiment import load_experiment
 from tune_sgd.errors import SettingsError
 from tune_sgd.patches.tune.interrupts import ending_cleanly
 from tune_sgd.pool.local_ray.start import init
-from tune_sgd.runners.function.settings import NO_METRIC
 from tune_sgd.sweeps.arguments import unknown_metric
 from tune_sgd.sweeps.defaults import with_defaults
 from tune_sgd.sweeps.progress import Progress
@@ -26,6 +25,7 @@ from tune_sgd.sweeps.queue import TrialQueue
 from tune_sgd.sweeps.recorder import Limit, Recorder
 from tune_sgd.sweeps.study import Study
 from tune_sgd.trial.loggers import loggers
+from tune_sgd.utils.metrics import NO_METRIC
 
 #: What Tune logs that the sweep says in its own words, or that is not true of it.
 _TUNES_NOTES = (

@@ -11,11 +11,11 @@ from ray.tune.utils import flatten_dict
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.patches.tune.own_trials import offered_checkpoints
-from tune_sgd.runners.function.settings import NO_METRIC, UNREPORTED
 from tune_sgd.storage import history
 from tune_sgd.sweeps import messages
 from tune_sgd.sweeps.progress import Progress
 from tune_sgd.sweeps.study import Study
+from tune_sgd.utils.metrics import NO_METRIC, UNREPORTED
 
 
 class Limit(Stopper):

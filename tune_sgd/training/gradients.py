@@ -1,4 +1,4 @@
-"""`Gradients`: what the loop's `backward()` and `optimizer.step()` do on several ranks."""
+"""`GradientAverager`: what the loop's `backward()` and `optimizer.step()` do on several ranks."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.errors import SettingsError
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy, kinds_of
-from tune_sgd.strategies.backward_calls import Backward
 from tune_sgd.strategies.clipping import parameters_of
-from tune_sgd.training import logged_loss
+from tune_sgd.training.backward_calls import Backward
+from tune_sgd.training.backward_watcher import BackwardWatcher
 from tune_sgd.training.lockstep import Lockstep
 from tune_sgd.training.loss_check import LossCheck, ReadTerm, as_numbers, terms_of
 from tune_sgd.training.user_code import mistake
@@ -39,8 +39,16 @@ class Labels(NamedTuple):
     divisor: float | None
 
 
-class Gradients:
-    def __init__(self, strategy: AfterBackwardStrategy, comm: Lockstep, check: LossCheck) -> None:
+class GradientAverager:
+    """Works out each rank's share of a backward pass, and has the strategy add up the gradients."""
+
+    def __init__(
+        self,
+        strategy: AfterBackwardStrategy,
+        comm: Lockstep,
+        watcher: BackwardWatcher,
+        check: LossCheck,
+    ) -> None:
         #: From `trial.loss_weight`, for the next pass.
         self.declared: Weight | None = None
         #: What the loss counts by, unless that is declared or a lone class loss shows it.
@@ -52,6 +60,7 @@ class Gradients:
         self.is_weighted = False
         self._strategy = strategy
         self._comm = comm
+        self._watcher = watcher
         self._in_backward = False
         #: Whether a backward pass has come since the last update.
         self._is_pending = False
@@ -62,9 +71,8 @@ class Gradients:
         self._check = check
         #: The last pass that was found sound, and its weights. Most passes are like the last.
         self._sound: tuple[Any, list[_Part], list[float]] = None, [], []
-        #: A loss that cannot be averaged, and the gradients that it made. It is an error only if
-        #: they train something: an adversarial input may come from any loss.
-        self._fault: tuple[SettingsError, list[tuple[torch.Tensor, Any]]] | None = None
+        #: Why the loss of the traced pass cannot be averaged. It is raised if that pass is applied.
+        self._fault: SettingsError | None = None
 
     @property
     def are_unapplied(self) -> bool:
@@ -74,6 +82,7 @@ class Gradients:
 
     def end_step(self) -> None:
         self._is_first_pass = True
+        self._watcher.end_step()
 
     def settle(self) -> None:
         """Collective. Readies the gradients for a checkpoint."""
@@ -83,7 +92,9 @@ class Gradients:
 
     def backward(self, call: Backward, batch: LocalBatch | None, is_evaluating: bool) -> None:
         """Collective unless `is_evaluating`. Without a `batch`, the ranks count equally."""
-        strategy, declared, self.declared = self._strategy, self.declared, None
+        strategy = self._strategy
+        declared = self.declared
+        self.declared = None
         if self._is_first_pass and True not in self._found:
             self._found.add(any(parameter.grad is not None for parameter in strategy.parameters))
         self._is_first_pass = False
@@ -108,8 +119,8 @@ class Gradients:
                 "The gradients have not been averaged, because the last backward() was under "
                 "no_sync() or in an evaluation loop. Make that call outside them."
             )
-        if self._fault is not None and self._faulty() & set(parameters_of(optimizer)):
-            raise self._fault[0]
+        if self._fault is not None and self._watcher.still_traced() & {*parameters_of(optimizer)}:
+            raise self._fault
         # Here too, for a wrapper such as SAM, whose own `step` the loop may never call.
         self._is_pending = False
 
@@ -139,13 +150,14 @@ class Gradients:
                 "Gradients that carry a graph cannot be averaged over the ranks. Take those with "
                 "torch.autograd.grad(..., create_graph=True), and call backward() without it."
             )
-        if self._fault is not None and not self._faulty():
+        if self._fault is not None and not self._watcher.still_traced():
             self._fault = None
-        loss, strategy, terms = call.loss, self._strategy, None
+        loss = call.loss
+        strategy = self._strategy
+        terms = None
         if loss is not None and batch is not None and declared is None:
             terms = terms_of(loss, batch.size)
-        is_logged = loss is not None and declared != "sum" and not call.retains_graph
-        variables = logged_loss.variables_of(loss) if loss is not None and is_logged else []
+        logged = None if declared == "sum" or call.retains_graph else loss
         fresh = [] if strategy.is_sharded else self._run(call)
         own = (
             1 if batch is None else batch.samples,
@@ -155,8 +167,8 @@ class Gradients:
             strategy.is_unsynced,
             None if self.labels is None else self.labels.targets,
         )
-        values = [variable.item() for variable in variables]
-        ranks, losses = zip(*self._comm.at("backward()").gather((own, values)), strict=True)
+        value = None if logged is None else logged.item()
+        ranks, losses = zip(*self._comm.at("backward()").gather((own, value)), strict=True)
         known, parts, weights = self._sound
         if ranks != known:
             parts = [_Part(*each) for each in ranks]
@@ -179,7 +191,10 @@ class Gradients:
             strategy.buffers.share_known(self._comm)
         if ranks != known and self._is_sound(parts, weights):
             self._sound = ranks, parts, weights
-        logged_loss.overwrite(variables, losses, weights)
+        if logged is not None and None not in losses:
+            # The whole batch's loss, so that the loop logs what one process would.
+            counted = (w * each for w, each in zip(weights, losses, strict=True) if w)
+            logged.data.fill_(sum(counted) / sum(weights))
 
     def _to_judge(self, terms: list[ReadTerm]) -> list[ReadTerm] | None:
         """None for a sum over the divisor from `labels`, which is right whatever its size."""
@@ -197,14 +212,10 @@ class Gradients:
             if not self._strategy.optimizers or self._strategy.is_sharded:
                 raise mistake(str(error)) from None
             reached = zip(self._strategy.parameters, parts[0].kinds, strict=True)
-            self._fault = mistake(str(error)), [(p, p.grad) for p, kind in reached if kind]
+            self._watcher.trace(parameter for parameter, kind in reached if kind)
+            self._fault = mistake(str(error))
             return False
         return True
-
-    def _faulty(self) -> set[torch.Tensor]:
-        """The parameters whose gradients still hold a part from the loss that was refused."""
-        made = self._fault[1] if self._fault else ()
-        return {p for p, grad in made if p.grad is grad is not None and grad.to_dense().any()}
 
 
 def _weights(parts: Sequence[_Part]) -> list[float]:

@@ -19,9 +19,11 @@ from tune_sgd.strategies.base import Strategy
 from tune_sgd.training import optimizer_state
 from tune_sgd.training.modes import Modes
 from tune_sgd.training.optimizer_state import GroupNames, has_own_layout, is_stock
+from tune_sgd.training.results import Moment, Result, ResultBuilder, Work, facts
 from tune_sgd.training.schedule import Schedule, by_place
 from tune_sgd.training.virtual_ranks import VirtualRanks
 from tune_sgd.utils import dtensors
+from tune_sgd.utils.seeding import seed_all, step_seed
 
 #: What a `TrainState` adds to a checkpoint's common fields.
 FIELDS = (
@@ -48,8 +50,13 @@ class Step(NamedTuple):
 
 
 class TrainState:
-    def __init__(self, strategy: Strategy, config: SavedConfig, seed: int) -> None:
+    """The strategy holds the models and optimizers. Add all, and then call `finish_building`."""
+
+    def __init__(
+        self, strategy: Strategy, config: SavedConfig, seed: int, results: ResultBuilder
+    ) -> None:
         self.strategy = strategy
+        self.results = results
         self.schedulers: list[Any] = []
         self.seed = seed
         self.position = Position()
@@ -58,13 +65,10 @@ class TrainState:
         self.virtual: VirtualRanks | None = None
         #: Whether the first step drew random numbers. None until it is over.
         self.draws: bool | None = None
-        self.diverged = False
-        #: The names of all metrics reported so far, which a diverged trial goes on reporting.
-        self.metric_keys: dict[str, None] = {}
         self._config = config
 
     def finish_building(self, frequency: str | None, criterion: Any = None) -> None:
-        """Collective. Takes everything as it is now for what the config builds."""
+        """Collective. The objects' current values are the baseline that a restore compares with."""
         strategy = self.strategy
         strategy.follow_optimizers()
         strategy.buffers.watch(None if is_stock(criterion) else criterion)
@@ -95,6 +99,16 @@ class TrainState:
             name: LearnedAttributes(root, others, self.names(), skip)
             for name, (root, skip) in roots.items()
         }
+
+    @property
+    def moment(self) -> Moment:
+        return Moment(self.position.epoch, self.position.global_step)
+
+    def facts(self, work: Work) -> Result:
+        return facts(work, self.strategy.comm, self.seed, self.schedule.values_in_use())
+
+    def seed_step(self, rank: int) -> None:
+        seed_all(step_seed(self.seed, self.position.global_step, rank))
 
     @property
     def is_split(self) -> bool:
@@ -148,7 +162,8 @@ class TrainState:
             },
             "modes": self.modes.changed(),
         }
-        return common_fields(models, self.seed, self._config, self.diverged, self.metric_keys) | {
+        results = self.results
+        return common_fields(models, self.seed, self._config, results.diverged, results.keys) | {
             "optimizers": encode(optimizers, "An optimizer's state_dict()"),
             "optimizer_classes": self._classes(),
             "optimizer_parameters": self._group_names(),
@@ -197,8 +212,9 @@ class TrainState:
             strategy.precision.scaler.load_state_dict(state["scaler"])
         cursors = strategy.comm.size if data_per_rank else 1
         self.position = Position.from_state_dict(state["position"], strategy.comm.rank, cursors)
-        self.seed, self.diverged = state["seed"], state["diverged"]
-        self.metric_keys = dict.fromkeys(state["metric_keys"])
+        self.seed = state["seed"]
+        self.results.diverged = state["diverged"]
+        self.results.keys = dict.fromkeys(state["metric_keys"])
 
     def _load_learned(self, learned: Mapping[str, Any], same_config: bool) -> None:
         names = self.names()

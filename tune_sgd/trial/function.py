@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 
 from ray.tune.result import RESULT_DUPLICATE
 
-from tune_sgd.runners.function.settings import NOTHING_NEW, FunctionSettings
+from tune_sgd.runners.function.settings import FunctionSettings
 from tune_sgd.settings.declaration import function_taking
 from tune_sgd.settings.groups import TrialSettings
 from tune_sgd.settings.sources import SettingsSource, resolve
 from tune_sgd.trial.trainable import PoolTrainable
+from tune_sgd.utils.metrics import NOTHING_NEW
 
 
 class FunctionTrainable(PoolTrainable):

@@ -1,4 +1,4 @@
-"""Reducing metrics over batches and ranks, and the sentinel values of a diverged trial."""
+"""Reducing metrics over batches and ranks, and the worst values, for a diverged trial."""
 
 import functools
 import math
@@ -25,6 +25,14 @@ _UNSURE = {
     *("neg", "negative", "drop", "gap", "diff", "delta"),
     *("gain", "reduction", "std", "minus", "inv"),
 }
+_MAY_BE_NEGATIVE = {"reward", "log", "adjusted"}
+
+#: In the result of a loop that has ended, if the trial's last row already says all.
+NOTHING_NEW = "tune_sgd_nothing_new"
+#: In a last result, the sweep's metrics that were never reported.
+UNREPORTED = "unreported"
+#: How a warning or error begins that says so while the loop still runs.
+NO_METRIC = "Tune gets no result until the sweep's metric"
 
 
 def plain(value: Any) -> Any:
@@ -152,6 +160,14 @@ def flat_items(metrics: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterat
             yield (*path, key) if path else key, value
 
 
+def by_tune_name(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Tune names a value inside a dict by its keys, joined by slashes."""
+    return {
+        "/".join(map(str, key)) if isinstance(key, tuple) else key: value
+        for key, value in flat_items(metrics)
+    }
+
+
 def _nested(metrics: Mapping[Any, Any]) -> dict[str, Any]:
     """Undoes `flat_items`."""
     nested: dict[str, Any] = {}
@@ -220,24 +236,23 @@ def is_score(key: str) -> bool:
 @functools.lru_cache(1024)
 def mode_by_name(key: str) -> str | None:
     """Whether a metric's best is its "min" or its "max", if the name makes that plain."""
-    words = {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", key)}
+    words = _words(key)
     if bool(words & _LOWER) == bool(words & _HIGHER) or words & _UNSURE:
         return None
     return "min" if words & _LOWER else "max"
 
 
-def worst_by_name(key: str) -> float:
-    """The sentinel value of a metric that the user named."""
-    if mode_by_name(key) == "max":
-        return -WORST_LOSS if "reward" in key.lower() else 0.0
-    return WORST_LOSS if mode_by_name(key) else math.nan
+def worst_value(key: str, mode: str | None = None) -> float:
+    """What a diverged trial reports. It is finite if it can be: Tune's schedulers pass over NaN.
+
+    `mode` is the metric's, if that was declared. Otherwise the name has to tell.
+    """
+    mode = mode or mode_by_name(key)
+    if mode != "max":
+        return WORST_LOSS if mode else math.nan
+    is_never_negative = mode_by_name(key) == "max" and not _words(key) & _MAY_BE_NEGATIVE
+    return 0.0 if is_never_negative else -WORST_LOSS
 
 
-def sentinel_values(keys: Iterable[str], worst: Mapping[str, float]) -> dict[str, float]:
-    """The worst finite value of each metric: Tune's schedulers pass over NaN."""
-    values = {}
-    for key in keys:
-        words = key.split("_")
-        default = WORST_LOSS if "loss" in words else 0.0 if "accuracy" in words else math.nan
-        values[key] = declared(worst, key, default)
-    return values
+def _words(key: str) -> set[str]:
+    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", key)}

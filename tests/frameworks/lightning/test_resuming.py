@@ -13,7 +13,7 @@ from tests import toys
 from tests.frameworks.lightning import recipes
 from tests.frameworks.lightning.recipes import Classifier
 from tests.trials import assert_resumed_equals_unbroken
-from tune_sgd.runners.function.settings import NOTHING_NEW
+from tune_sgd.utils.metrics import NOTHING_NEW
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore")]
 

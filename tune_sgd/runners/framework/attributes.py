@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from tune_sgd.checkpoint.attributes import LearnedAttributes, digest
+from tune_sgd.checkpoint.attributes import LearnedAttributes
 from tune_sgd.errors import CheckpointError, warn
+from tune_sgd.training.section import of_all_ranks, of_this_rank
 from tune_sgd.training.state import TrainState
 
 #: By name, an object and those of its attributes that are not to be saved.
@@ -28,19 +29,16 @@ class Attributes:
     def state_dict(self) -> list[dict[str, Any]]:
         """Collective. Each rank's, or one for all if they are alike."""
         changed = {name: each.changed(self._names) for name, each in self._watched.items()}
-        own, comm = {k: v for k, v in changed.items() if v}, self._state.strategy.comm
-        is_alike = len(set(comm.gather(repr(digest(own))))) == 1
-        return [own] if is_alike else comm.gather(own)
+        return of_all_ranks({k: v for k, v in changed.items() if v}, self._state.strategy.comm)
 
     def load_state_dict(self, ranks: list[dict[str, Any]]) -> None:
         comm = self._state.strategy.comm
-        fits = len(ranks) == comm.size
-        if not fits and len(ranks) > 1 and self._state.position.batch and not comm.rank:
+        if len(ranks) not in (1, comm.size) and self._state.position.batch and not comm.rank:
             warn(
                 "The worker count has changed inside an epoch, so what the ranks had collected in "
                 "it, such as a training metric's counts, goes on from rank 0's part alone."
             )
-        for name, saved in ranks[comm.rank if fits else 0].items():
+        for name, saved in of_this_rank(ranks, comm).items():
             lost = [self._load(name, path, value) for path, value in saved.items()]
             if any(lost) and not comm.rank:
                 warn(f"Not all of the checkpoint is restored: {next(filter(None, lost))}.")

@@ -9,12 +9,14 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tune_sgd.data.loader import ShardedLoader
+from tune_sgd.data.position import Position
 from tune_sgd.data.proxy import Proxy
 from tune_sgd.data.source import Source, describe
 from tune_sgd.data.splitting import Cursor, LocalBatch
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.settings.groups import DataSettings
+from tune_sgd.training.batch_cursor import BatchCursor
 
 
 def source_of(loader: Any, role: str) -> Source:
@@ -43,6 +45,8 @@ class Place:
 
 
 class Feed(Proxy):
+    """Stands in for the `original` loader, and reads from the sharded one."""
+
     def __init__(self, original: DataLoader[Any], loader: ShardedLoader) -> None:
         super().__init__(original)
         self.original, self.loader = original, loader
@@ -59,26 +63,20 @@ class Feed(Proxy):
         full, rest = divmod(len(source.dataset), source.batch_size or 1)
         return full + bool(rest and not source.drop_last)
 
-    def _read(self, passes: int, cursor: Cursor, comm: Communicator | None) -> Iterator[LocalBatch]:
-        self.loader.close_epoch()
-        while True:
-            # The loader holds the subprocesses, so that it can stop them between two batches.
-            local = self.loader.next_batch(passes, cursor)
-            if comm is not None:
-                self.loader.check_alike(local, comm)
-            if local is None:
-                return
-            cursor = local.cursor
-            yield local
-
 
 class EvaluationFeed(Feed):
+    """Each pass reads the whole data from its start."""
+
     #: The batch that was handed out last.
     current: LocalBatch | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        for local in self._read(0, Cursor(), None):
+        self.loader.close_epoch()
+        cursor = Cursor()
+        # The loader holds the subprocesses, so that it can stop them between two batches.
+        while local := self.loader.next_batch(0, cursor):
             self.current = local
+            cursor = local.cursor
             yield local.batch
 
 
@@ -123,14 +121,14 @@ class TrainingFeed(Feed):
         self.loader.close_epoch()
 
     def _batches(self, passes: int, cursor: Cursor) -> Iterator[Any]:
-        is_empty = cursor == Cursor()
-        for local in self._read(passes, cursor, self._comm):
-            is_empty = False
+        reader = BatchCursor(self.loader)
+        reader.reopen()
+        read = Position(passes, batch=int(cursor != Cursor()), cursor=cursor)
+        while local := reader.draw(read, self._comm):
+            reader.finish(read)
             self._ahead.append((passes, local._replace(batch=None)))
             self._after_fetch()
             yield local.batch
-        if is_empty:
-            raise self.loader.empty_error()
         self._next_pass = passes + 1
         self._after_fetch()
 

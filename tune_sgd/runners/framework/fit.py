@@ -1,49 +1,48 @@
 """`Fit`: one call of a framework's training method, in a thread that pauses at each result."""
 
 import abc
+import re
 import time
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
 
 from tune_sgd.checkpoint.encoding import decode, encode, split_config
-from tune_sgd.data.loader import ShardedLoader
 from tune_sgd.data.position import Position
 from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.runners.framework.attributes import Attributes, Roots
 from tune_sgd.runners.framework.feeds import loaded_places, saved_places
-from tune_sgd.runners.framework.results import Moment, Results
 from tune_sgd.runners.framework.settings import FrameworkSettings
-from tune_sgd.runners.paused_thread import LoopThread, PausedThread
+from tune_sgd.runners.paused import LockstepCall
+from tune_sgd.runners.paused_thread import JobThread
 from tune_sgd.settings.spec import RunSpec
-from tune_sgd.strategies.after_backward import AfterBackwardStrategy
-from tune_sgd.strategies.backward_calls import Backward, intercepting
 from tune_sgd.training import health
-from tune_sgd.training.added_groups import AddedGroups
-from tune_sgd.training.gradients import Gradients, Weight
-from tune_sgd.training.lockstep import Lockstep
+from tune_sgd.training.backward_calls import Backward
+from tune_sgd.training.gradients import Weight
+from tune_sgd.training.lockstep_run import LockstepRun
 from tune_sgd.training.loss_check import LossCheck
-from tune_sgd.training.modes import in_eval_mode, set_eval_mode
-from tune_sgd.training.state import FIELDS, TrainState
+from tune_sgd.training.results import RESERVED, LossKeys, ResultBuilder
+from tune_sgd.training.section import CheckpointSection
 from tune_sgd.utils.metrics import is_number, plain
 from tune_sgd.utils.seeding import derive_seed, seed_all
-from tune_sgd.utils.timeline import Timeline
 
 _S = TypeVar("_S", bound=FrameworkSettings)
 
 
-class Fit(abc.ABC, Generic[_S]):
-    """A subclass's `run` calls `adopt`, then `begin`, and then `pause` at each result.
+_TRAINING_LOSS = "(train[_/])?loss(_epoch|_step)?"
+_HELD_OUT_LOSS = r"(val|valid|validation|eval)[_/]loss(_epoch)?(/dataloader_idx_\d+)?"
 
-    The model stays bare: each `backward()` is averaged as in a training function. The weights,
-    optimizers and schedules are saved as in any trial, so they follow the restore rule.
+
+class Fit(LockstepCall[_S]):
+    """A subclass's `train` calls `adopt`, then `begin`, and then `pause` at each result.
+
+    The weights, optimizers and schedules are saved as in any trial, so on a restore the current
+    config decides the hyperparameters. The user's own seed may replace `seed`.
     """
 
     #: Its field in a checkpoint.
@@ -56,35 +55,33 @@ class Fit(abc.ABC, Generic[_S]):
         spec: RunSpec[_S],
         saved: dict[str, Any] | None,
         group: Communicator,
-        thread: LoopThread,
+        thread: JobThread,
     ) -> None:
-        self.spec, self.config = spec, spec.load_config()
-        self.comm = Lockstep(group, lambda: (self.position.epoch, self.position.global_step))
-        self.strategy = AfterBackwardStrategy(self.comm, Timeline())
-        self.strategy.checkpoint_frozen = getattr(spec.settings, "checkpoint_frozen", True)
-        seed = saved["seed"] if saved else spec.seed
-        self.state = TrainState(self.strategy, split_config(self.config), seed)
+        super().__init__(spec, saved, group, thread)
+        held_out = [_HELD_OUT_LOSS, *(re.escape(k) for k in spec.trial.metrics if "loss" in k)]
+        losses = LossKeys(_TRAINING_LOSS, "|".join(held_out))
+        self.results = ResultBuilder(spec.trial, group.rank, losses)
+        self.results.worst = spec.settings.worst or {}
         fix = f"Give your {self.hook_owner} a method loss_weight(self, batch) that returns"
         check = LossCheck(fix, f"Use reduction='mean'. Or: {fix} 'sum'.")
-        self.gradients = Gradients(self.strategy, self.comm, check)
-        self.results = Results(self.state, spec.trial, spec.settings.worst or {})
-        #: Decides the order of the data and the random layers. The user's own seed replaces it.
-        self.seed = seed
+        self.run = LockstepRun(group, self.seed, split_config(self.config), self.results, check)
+        self.comm = self.run.comm
+        self.strategy = self.run.strategy
+        self.state = self.run.state
+        self.gradients = self.run.gradients
+        self.strategy.checkpoint_frozen = getattr(spec.settings, "checkpoint_frozen", True)
         #: The batch that is being trained on, and what the user says that its loss is a mean over.
         self.batch: LocalBatch | None = None
         self.declared: Weight | None = None
-        self.is_evaluating = self.has_returned = False
-        self.loaders: weakref.WeakSet[ShardedLoader] = weakref.WeakSet()
-        #: The checkpoint, and the framework's own part of it, until `begin` has loaded them.
-        self.saved = saved
+        self.is_evaluating = False
+        #: The framework's own part of the checkpoint, until `begin` has loaded the rest.
         self.saved_trainer: Any = decode(saved[self.field]["trainer"]) if saved else None
         self.places = loaded_places(saved[self.field]["places"]) if saved else []
         if saved:
             self.state.position = Position.from_state_dict(saved[self.field]["position"], 0, 1)
-        self.thread = PausedThread(self._run, group.device, thread)
 
     @abc.abstractmethod
-    def run(self) -> None:
+    def train(self) -> None:
         """Builds the trainer, and trains."""
 
     @abc.abstractmethod
@@ -92,27 +89,20 @@ class Fit(abc.ABC, Generic[_S]):
         """Collective. What was logged since the last call."""
 
     @abc.abstractmethod
-    def moment(self) -> Moment:
-        """Where the trainer stands, as it counts."""
-
-    @abc.abstractmethod
-    def limit(self) -> Moment:
-        """Where it would end. Either count may be infinite."""
-
-    @abc.abstractmethod
     def trainer_state(self) -> dict[str, Any]:
         """Collective. What the trainer needs to go on, beside the model and its optimizers."""
-
-    @abc.abstractmethod
-    def export(self, folder: Path) -> None:
-        """Collective. Rank 0 writes the files that the framework's own loader opens."""
 
     @property
     def position(self) -> Position:
         return self.state.position
 
-    def adopt(self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Any) -> None:
-        """Collective. Takes the objects as they are now for what the config builds."""
+    def adopt(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], schedulers: Iterable[Any]
+    ) -> None:
+        """Collective. Registers the model, optimizers and schedulers.
+
+        Their current values are the baseline that a restore compares with.
+        """
         strategy, comm = self.strategy, self.comm.at("the start of training")
         strategy.place([model])
         strategy.models.append(model)
@@ -123,51 +113,43 @@ class Fit(abc.ABC, Generic[_S]):
         self.state.finish_building("manual")
         # Ranks on different hardware may round a score differently, and so cut at different times.
         self.state.schedule.reduce = lambda score: comm.gather(plain(score))[0]
-        self._groups = AddedGroups(self.state)
+        self._section = CheckpointSection(self.field, self.state)
 
     def begin(self, roots: Roots, others: Iterable[Any]) -> None:
         """Collective. Loads the checkpoint, and waits for the first iteration. See `Attributes`."""
         self._attributes = Attributes(self.state, roots, others)
         if self.saved is not None:
-            section = self.saved[self.field]
-            self._groups.restore(section)
-            self.state.load_state_dict({**self.saved, **section})
-            set_eval_mode(self.strategy.models, section["in_eval_mode"])
-            self._attributes.load_state_dict(section["attributes"])
-            self.results.load_state_dict(decode(section["last_result"]))
-        self.saved = self.saved_trainer = None
-        self.results.evaluation_s = 0.0  # A sanity check is part of the setup.
+            self._section.load_state_dict(self.saved)
+            self._attributes.load_state_dict(self.saved[self.field]["attributes"])
+        self.saved = None
+        self.saved_trainer = None
+        self.run.evaluation_s = 0.0  # A sanity check is part of the setup.
         self.thread.pause()
 
     def pause(self) -> None:
         """Collective. Hands a result to Tune, and returns when the next is wanted."""
-        self._settle()
+        self.run.settle("the end of an iteration")
         self.thread.pause()
 
-    def iterate(self) -> dict[str, Any]:
-        if self.state.diverged:
-            return self.results.skip(self.moment() if self.has_returned else self.limit())
-        start = time.perf_counter()
-        self.has_returned = self.has_returned or self.thread.advance()
-        self.comm.at("a result")
-        logged, elapsed_s = self.take_logged(), time.perf_counter() - start
-        return self.results.take(logged, self.moment(), self.has_returned, elapsed_s)
+    def take_metrics(self) -> dict[str, Any]:
+        logged = self.take_logged()
+        for key in logged.keys() & RESERVED:
+            raise SettingsError(f"A metric cannot be named {key!r}. Log it under another name.")
+        return logged
+
+    def has_news(self, metrics: dict[str, Any]) -> bool:
+        # A trainer need not log anything, so its steps count as news too.
+        return bool(metrics) or self.moment().global_step != self.results.moment.global_step
 
     def state_dict(self, wanted: bool) -> dict[str, Any] | None:
-        """Collective."""
         self.comm.at("a checkpoint")
-        trainer, attributes = self.trainer_state(), self._attributes.state_dict()
-        if (state := self.state.state_dict(wanted, None)) is None:
-            return None
-        state[self.field] = {name: state.pop(name) for name in (*FIELDS, "learned")} | {
-            "in_eval_mode": in_eval_mode(self.strategy.models),
-            "built_groups": self._groups.built,
+        trainer = self.trainer_state()
+        own = {
             "places": saved_places(self.places),
-            "attributes": attributes,
-            "last_result": encode(self.results.state_dict(), "The last result"),
-            "trainer": encode(trainer, "The trainer's state", exact=True),
+            "attributes": self._attributes.state_dict(),
+            "trainer": encode(trainer, "The trainer's state", exact=True) if wanted else None,
         }
-        return state
+        return self._section.state_dict(wanted, own)
 
     def seed_step(self) -> None:
         self.seed_alike("step", self.comm.rank)
@@ -201,13 +183,13 @@ class Fit(abc.ABC, Generic[_S]):
             self.is_evaluating = True
             stack.callback(setattr, self, "is_evaluating", False)
             yield
-        self.results.evaluation_s += time.perf_counter() - start
+        self.run.evaluation_s += time.perf_counter() - start
 
     def _run(self) -> None:
         seed_all(self.seed)
-        with intercepting(self._backward):
-            self.run()
-        self._settle()
+        with self.run.watcher.watching(self._backward, lambda: self.batch is not None):
+            self.train()
+        self.run.settle("the end of an iteration")
 
     def _backward(self, call: Backward) -> None:
         if self.is_evaluating or not self.strategy.models:
@@ -215,9 +197,3 @@ class Fit(abc.ABC, Generic[_S]):
         else:
             self.gradients.declared = self.declared
             self.gradients.backward(call, self.batch, False)
-
-    def _settle(self) -> None:
-        """Makes the ranks alike in all that a checkpoint holds once."""
-        self.comm.at("the end of an iteration")
-        self.gradients.settle()
-        self.strategy.buffers.share(self.comm)

@@ -12,21 +12,23 @@ from typing import Any, Literal, Self, TypeVar, overload
 import torch
 from torch.utils.data import DataLoader
 
+from tune_sgd.data.cache import WarmCache
 from tune_sgd.data.ray_rows import RayRows
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.distributed.rendezvous import select_device
 from tune_sgd.errors import warn
-from tune_sgd.runners.function.cache import Cache
+from tune_sgd.runners.function.cached import call_cached
 from tune_sgd.runners.function.loaders import (
     EvaluationLoader,
     TrainingLoader,
     as_loader,
     check_options,
 )
-from tune_sgd.runners.function.loop import Hooks, Loop
-from tune_sgd.runners.function.prepared import Prepared
+from tune_sgd.runners.function.loop import FunctionLoop, Hooks, new_run
 from tune_sgd.settings.checks import count_from_zero
 from tune_sgd.settings.groups import DataSettings
+from tune_sgd.settings.spec import TrialInfo
+from tune_sgd.training.results import ResultBuilder
 from tune_sgd.training.user_code import mistake, user_line
 from tune_sgd.utils.seeding import seed_all
 
@@ -71,15 +73,17 @@ class TrialContext:
     ) -> None:
         seed = random.getrandbits(31) if seed is None else count_from_zero("seed", seed)
         device = select_device(0 if use_gpu else None)
-        prepared = Prepared(Communicator(0, 1, device, "gloo"), seed, ({}, []))
-        self._begin(Loop(prepared, DataSettings(), Hooks()), Cache(), folder)
+        alone = Communicator(0, 1, device, "gloo")
+        run = new_run(alone, seed, ({}, []), ResultBuilder(TrialInfo(), alone.rank))
+        self._begin(FunctionLoop(run, DataSettings(), Hooks()), WarmCache(), folder)
 
     @classmethod
-    def _of(cls, loop: Loop, cache: Cache, folder: str) -> Self:
-        (trial := cls.__new__(cls))._begin(loop, cache, folder)
+    def _of(cls, loop: FunctionLoop, cache: WarmCache, folder: str) -> Self:
+        trial = cls.__new__(cls)
+        trial._begin(loop, cache, folder)
         return trial
 
-    def _begin(self, loop: Loop, cache: Cache, folder: str | os.PathLike[str]) -> None:
+    def _begin(self, loop: FunctionLoop, cache: WarmCache, folder: str | os.PathLike[str]) -> None:
         self._loop, self._cache, self._folder = loop, cache, Path(folder).absolute()
         self._prepared, self._comm = loop.prepared, loop.prepared.comm
         self._loader: TrainingLoader | None = None
@@ -219,7 +223,7 @@ class TrialContext:
         Call it on every rank. Each machine's first rank runs `fn` before the others do.
         """
         seed, comm = self._loop.settings.data_seed, self._comm.at("cached()")
-        return self._cache.get(fn, args, kwargs, seed, comm)  # type: ignore[no-any-return]
+        return call_cached(self._cache, fn, args, kwargs, seed, comm)  # type: ignore[no-any-return]
 
     def loss_weight(self, n: float | torch.Tensor | Literal["sum"]) -> None:
         """Says what the next `backward()`'s loss is a mean over, if not this batch's samples.

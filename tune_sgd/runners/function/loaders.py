@@ -17,7 +17,7 @@ from tune_sgd.data.source import describe
 from tune_sgd.data.splitting import Cursor
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.runners.function import guards
-from tune_sgd.runners.function.loop import Loop
+from tune_sgd.runners.function.loop import FunctionLoop
 from tune_sgd.settings.checks import check_count
 from tune_sgd.settings.groups import DataSettings
 from tune_sgd.training.user_code import mistake, user_frames
@@ -63,7 +63,7 @@ class _Resized(Proxy):
 class _Loader(Proxy):
     """A total over this rank's samples, divided by `len(loader.dataset)`, is a mean."""
 
-    def __init__(self, original: DataLoader[Any], loop: Loop) -> None:
+    def __init__(self, original: DataLoader[Any], loop: FunctionLoop) -> None:
         super().__init__(original)
         self._loop = loop
         self._comm = loop.prepared.comm
@@ -94,7 +94,7 @@ class _Loader(Proxy):
 class TrainingLoader(_Loader):
     """Each epoch's training pass is cut among the ranks. Any other gives every rank all data."""
 
-    def __init__(self, original: DataLoader[Any], loop: Loop) -> None:
+    def __init__(self, original: DataLoader[Any], loop: FunctionLoop) -> None:
         super().__init__(original, loop)
         #: The functions that made the training pass, and the call that last took its length.
         self._trained_in: set[CodeType] = set()
@@ -146,7 +146,9 @@ class TrainingLoader(_Loader):
 class EvaluationLoader(_Loader):
     """Cut among the ranks. Each reads all of an IterableDataset, or of data too small to cut."""
 
-    def __init__(self, original: DataLoader[Any], loop: Loop, settings: DataSettings) -> None:
+    def __init__(
+        self, original: DataLoader[Any], loop: FunctionLoop, settings: DataSettings
+    ) -> None:
         """Collective."""
         super().__init__(original, loop)
         comm = self._comm.at("prepare_eval()")
@@ -161,7 +163,7 @@ class EvaluationLoader(_Loader):
             alone = Communicator(0, 1, comm.device, comm.backend)
             self._loader = ShardedLoader(source, alone, True, settings.data_seed, 1)
             shares = self._loader.shares()
-        loop.loaders.add(self._loader)
+        loop.run.loaders.add(self._loader)
         self._length = None if shares is None else sum(bool(local.samples) for local in shares)
         self._samples = sum(local.samples for local in shares or ())
         self._total = sum(local.total for local in shares or ())
@@ -193,7 +195,7 @@ class EvaluationLoader(_Loader):
             self._comm.idle()
         finally:
             loop.is_evaluating = False
-            loop.evaluation_s += time.perf_counter() - start
+            loop.run.evaluation_s += time.perf_counter() - start
 
     def _own_length(self, whole: int) -> int:
         if self._limit is not None:

@@ -1,8 +1,7 @@
-"""`Loop`: `trial.epochs` and `trial.steps`, and the passes over the training data inside them."""
+"""`FunctionLoop`: `trial.epochs` and `trial.steps`, and the passes over the training data."""
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,36 +10,39 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tune_sgd.data.loader import ShardedLoader
+from tune_sgd.checkpoint.file import SavedConfig
 from tune_sgd.data.source import describe
 from tune_sgd.data.splitting import LocalBatch
+from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import warn
 from tune_sgd.runners.function import guards
-from tune_sgd.runners.function.batches import Batches
+from tune_sgd.runners.function.batches import FunctionBatches
 from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.runners.function.reports import Reports
 from tune_sgd.settings.groups import DataSettings
-from tune_sgd.strategies.backward_calls import Backward, intercepting
-from tune_sgd.training.gradients import Gradients
+from tune_sgd.strategies.after_backward import AfterBackwardStrategy
+from tune_sgd.training.backward_calls import Backward
+from tune_sgd.training.lockstep_run import LockstepRun
 from tune_sgd.training.loss_check import LossCheck
+from tune_sgd.training.results import ResultBuilder
 from tune_sgd.training.user_code import mistake
-from tune_sgd.utils.seeding import derive_seed, seed_all, step_seed
+from tune_sgd.utils.seeding import derive_seed, seed_all
 
 
 class Hooks:
     """Where a trial restores and pauses its loop. With no Tune, there is nothing to do."""
 
     def begin_loop(self) -> None:
-        """All is prepared."""
+        """Called when all is prepared, before the first epoch or step."""
 
     def offer_pause(self) -> None:
-        """The loop asks for an epoch, a step or a batch, and could be saved now."""
+        """Called when the loop asks for an epoch, a step or a batch, where it can be saved."""
 
     def begin_epoch(self) -> None:
-        """The code at the top of an epoch comes next."""
+        """Called before the statements between `for epoch` and the epoch's first batch."""
 
     def begin_batches(self) -> None:
-        """That code has run."""
+        """Called after the statements between `for epoch` and the epoch's first batch."""
 
 
 @dataclass
@@ -53,21 +55,33 @@ class _Epoch:
     #: Whether there was a backward pass on one of the prepared loader's batches, or on other data.
     has_trained: bool = False
     has_trained_aside: bool = False
-    #: Whether a batch went by with no backward pass.
-    has_idled: bool = False
 
 
-class Loop:
-    def __init__(self, prepared: Prepared, settings: DataSettings, hooks: Hooks) -> None:
-        self.prepared = prepared
+def new_run(
+    group: Communicator,
+    seed: int,
+    config: SavedConfig,
+    results: ResultBuilder,
+    strategy_class: type[AfterBackwardStrategy] = AfterBackwardStrategy,
+) -> LockstepRun:
+    """A run whose errors give the fix for a function."""
+    check = LossCheck(
+        "Before each backward(), tell trial.loss_weight(n)",
+        "Use reduction='mean', or call trial.loss_weight('sum') before each backward().",
+    )
+    return LockstepRun(group, seed, config, results, check, strategy_class)
+
+
+class FunctionLoop:
+    """Hands the function its epochs, steps and batches, and counts them in the run's position."""
+
+    def __init__(self, run: LockstepRun, settings: DataSettings, hooks: Hooks) -> None:
+        self.run = run
+        self.prepared = Prepared(run)
         self.settings = settings
-        self.reports = Reports(prepared.comm)
-        check = LossCheck(
-            "Before each backward(), tell trial.loss_weight(n)",
-            "Use reduction='mean', or call trial.loss_weight('sum') before each backward().",
-        )
-        self.gradients = Gradients(prepared.strategy, prepared.comm, check)
-        self.batches: Batches | None = None
+        self.reports = Reports(run.comm)
+        self.gradients = run.gradients
+        self.batches: FunctionBatches | None = None
         #: What the loop counts, and how far. Set once the function has asked for it.
         self.unit: Literal["epoch", "global_step"] | None = None
         self.limit: int | None = None
@@ -77,22 +91,23 @@ class Loop:
         self.was_left = False
         #: Set by the loaders while they are read.
         self.is_evaluating = self.reads_whole = False
-        self.evaluation_s = 0.0
-        #: All that may have subprocesses.
-        self.loaders: weakref.WeakSet[ShardedLoader] = weakref.WeakSet()
-        self._state, self._comm, self._hooks = prepared.state, prepared.comm, hooks
+        self._state = run.state
+        self._comm = run.comm
+        self._hooks = hooks
         self._open = contextlib.ExitStack()
         self._thread = 0
         #: Whether `steps` hands out the batches itself.
         self._cycles = False
         self._in_step = False
         self._epoch = _Epoch()
-        #: Whether the open batch has had a backward pass.
-        self._is_used = False
 
     @property
     def batch(self) -> LocalBatch | None:
         return self.batches.open if self.batches else None
+
+    @property
+    def has_data_per_rank(self) -> bool:
+        return self.batches is not None and self.batches.loader.per_rank
 
     @property
     def is_after_pass(self) -> bool:
@@ -126,7 +141,7 @@ class Loop:
                     while (local := self._draw()) is None:
                         self._finish_batch()
                 else:
-                    seed_all(step_seed(self._state.seed, step, self._comm.rank))
+                    self._state.seed_step(self._comm.rank)
                 self._in_step = True
                 yield (step, local.batch) if cycles else step  # type: ignore[union-attr]
                 self._end_step()
@@ -159,7 +174,8 @@ class Loop:
         if self._epoch.has_drawn and self.batches:
             # The last pass only looked at the data.
             self.batches.rewind()
-        self._epoch.token, self._epoch.has_idled = object(), False
+        self._epoch.token = object()
+        self.run.watcher.has_idled = False
         return self._epoch.token
 
     def next_batch(self, token: object) -> LocalBatch | None:
@@ -196,7 +212,9 @@ class Loop:
         self._make_batches()
         self.is_open, self._thread = True, threading.get_ident()
         self._optimizers = guards.with_inner(strategy.optimizers)
-        self._open.enter_context(intercepting(self._backward))
+        self._open.enter_context(
+            self.run.watcher.watching(self._backward, lambda: self.batch is not None)
+        )
         self._open.callback(register_optimizer_step_pre_hook(self._before_update).remove)
         try:
             self._hooks.begin_loop()
@@ -211,10 +229,9 @@ class Loop:
                 warn(guards.UNUSED_LOADER if self.unit == "epoch" else guards.OWN_BATCHES)
             return
         source = describe(self.prepared.loader, "training", self.settings, {}, comm.rank, comm.size)
-        least = 2 if strategy.buffers.has_batch_norm else 1
-        loader = ShardedLoader(source, comm, self.settings.shard_data, self._state.seed, least)
-        self.batches = Batches(self._state, self.reports, comm, loader)
-        self.loaders.add(loader)
+        shard = self.settings.shard_data
+        loader = self.run.training_loader(source, self._state.seed, strategy.models, shard)
+        self.batches = FunctionBatches(loader, self.run, self.reports.counts)
 
     def _goes_on(self) -> bool:
         done = getattr(self._state.position, str(self.unit))
@@ -222,14 +239,13 @@ class Loop:
 
     def _draw(self) -> LocalBatch | None:
         assert self.batches is not None
-        self.is_evaluating = self.reads_whole = self._is_used = False
-        return self.batches.draw(is_step=self._cycles or self.unit == "epoch")
+        self.is_evaluating = self.reads_whole = False
+        return self.batches.next(is_step=self._cycles or self.unit == "epoch")
 
     def _finish_batch(self) -> None:
         if self.batches is None:
             return
-        if self.batches.finish() and self.unit == "epoch":
-            self._epoch.has_idled |= not self._is_used
+        if self.batches.finish(self._state.position) and self.unit == "epoch":
             self._count_step()
         if self.batches.is_used_up and self.unit == "global_step":
             self._state.position.end_epoch()
@@ -257,10 +273,11 @@ class Loop:
 
     def _backward(self, call: Backward) -> None:
         if (batch := self.batch) is not None:
-            self._is_used, self._epoch.has_trained = True, self.unit == "epoch"
+            self._epoch.has_trained = self.unit == "epoch"
         elif not self.is_evaluating:
             self._epoch.has_trained_aside = True
-            is_late = self.unit == "global_step" or (self._epoch.has_idled and self._comm.size > 1)
+            has_idled = self.run.watcher.has_idled and self._epoch.has_drawn
+            is_late = self.unit == "global_step" or (has_idled and self._comm.size > 1)
             if is_late and self.batches and not self.reads_whole:
                 raise mistake(guards.READ_AHEAD)
             if self.batches or self.unit == "epoch":

@@ -9,29 +9,19 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from tune_sgd.checkpoint.file import SavedConfig
-from tune_sgd.distributed.communicator import Communicator
-from tune_sgd.strategies.after_backward import AfterBackwardStrategy
-from tune_sgd.training.lockstep import Lockstep
+from tune_sgd.training.lockstep_run import LockstepRun
 from tune_sgd.training.optimizer_state import follow_models, is_stock
-from tune_sgd.training.state import TrainState
 from tune_sgd.training.user_code import mistake
-from tune_sgd.utils.timeline import Timeline
 
 
 class Prepared:
-    def __init__(
-        self,
-        group: Communicator,
-        seed: int,
-        config: SavedConfig,
-        strategy_class: type[AfterBackwardStrategy] = AfterBackwardStrategy,
-    ) -> None:
-        self.comm = Lockstep(group, self._moment)
-        self.strategy = strategy_class(self.comm, Timeline())
+    """The modules, optimizers and schedulers go to the run's state, and the rest stays here."""
+
+    def __init__(self, run: LockstepRun) -> None:
+        self.comm = run.comm
+        self.strategy = run.strategy
+        self.state = run.state
         self.strategy.before_update = _refuse_early_update
-        #: The modules, optimizers and schedulers, and the loop's position.
-        self.state = TrainState(self.strategy, config, seed)
         self.loader: DataLoader[Any] | None = None
         #: The objects that are restored whole.
         self.others: list[Any] = []
@@ -45,6 +35,11 @@ class Prepared:
     def stateful(self) -> list[Any]:
         strategy = self.strategy
         return [*strategy.models, *strategy.optimizers, *self.state.schedulers, *self.others]
+
+    @property
+    def scales_loss(self) -> bool:
+        scalers = (each for each in self.others if isinstance(each, torch.amp.GradScaler))
+        return any(scaler.is_enabled() for scaler in scalers)
 
     def add(self, thing: Any) -> None:
         """Collective."""
@@ -74,7 +69,7 @@ class Prepared:
             )
 
     def finish_building(self) -> None:
-        """Collective. Takes the objects as they are now for what the config builds."""
+        """Collective. See `TrainState.finish_building`."""
         strategy = self.strategy
         if strategy.optimizers and not strategy.models:
             raise mistake("An optimizer was prepared, but no model. Give it to trial.prepare too.")
@@ -109,9 +104,6 @@ class Prepared:
         # A stock loss learns nothing, and its class weights may be a hyperparameter.
         if not (is_stock(module) and isinstance(module, torch.nn.modules.loss._Loss)):
             self.strategy.models.append(module)
-
-    def _moment(self) -> tuple[int, int]:
-        return self.state.position.epoch, self.state.position.global_step
 
 
 def has_state(thing: Any) -> bool:

@@ -1,6 +1,6 @@
 """Reducing what the function reports over the ranks, and merging it into the next result."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ from tune_sgd.errors import SettingsError, warn
 from tune_sgd.training.lockstep import Lockstep
 from tune_sgd.training.results import RESERVED
 from tune_sgd.training.user_code import mistake, user_line
-from tune_sgd.utils.metrics import flat_items, merge_loop_results, plain
+from tune_sgd.utils.metrics import by_tune_name, merge_loop_results, plain
 
 #: The training batches and samples that a rank has taken.
 _Taken = tuple[int, int]
@@ -50,6 +50,8 @@ class Counts:
 
 
 class Reports:
+    """The calls of `trial.report`."""
+
     def __init__(self, comm: Lockstep) -> None:
         self.counts = Counts()
         #: The reports since the last result, merged.
@@ -82,6 +84,8 @@ class Reports:
                 "averaged over the ranks by their samples. In the evaluation loop, tell "
                 "trial.loss_weight(n) what each batch counts for, even if that is its length.",
             )
+        if loss_is_weighted:
+            self._check_training_losses(ranks)
         reduced = {key: self._reduced(key, [rank[key] for rank in ranks]) for key in own}
         self._latest, counts.is_reported = [*own.values()], True
         # A copy, since the caller may change what it is given.
@@ -96,7 +100,13 @@ class Reports:
         own = value, reported[0] if reported else counts.evaluation_weight or trained
         return self._reduced("metric", self._comm.at("scheduler.step()").gather(own))
 
-    def has(self, keys: tuple[str, ...]) -> bool:
+    def take(self) -> dict[str, Any]:
+        """Returns the pending reports, and forgets them."""
+        pending = self.pending
+        self.pending = {}
+        return pending
+
+    def has(self, keys: Collection[str]) -> bool:
         """Whether something is pending that has these keys."""
         return bool(self.pending) and by_tune_name(self.pending).keys() >= set(keys)
 
@@ -117,6 +127,16 @@ class Reports:
                 "row for each sample, join the ranks' rows with trial.gather."
             ) from None
 
+    def _check_training_losses(self, ranks: tuple[dict[str, Any], ...]) -> None:
+        for key in (key for key in ranks[0] if key.startswith("train") and "loss" in key):
+            if len({repr(rank[key][0]) for rank in ranks}) > 1:
+                self._warn_once(
+                    key,
+                    f"{key!r} is averaged over the ranks by their samples, but the loss is a mean "
+                    "over tokens or class weights. Log the very tensor whose backward() you call: "
+                    "it then holds the loss of the whole batch.",
+                )
+
     def _check_loaders(self, ranks: tuple[list[int], ...]) -> None:
         first = ranks[0]
         if any(
@@ -134,14 +154,6 @@ class Reports:
         if key not in self._warned and not self._comm.rank:
             self._warned.add(key)
             warn(f"At {user_line()}: {message}")
-
-
-def by_tune_name(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Tune names a value inside a dict by its keys, joined by slashes."""
-    return {
-        "/".join(map(str, key)) if isinstance(key, tuple) else key: value
-        for key, value in flat_items(metrics)
-    }
 
 
 def _checked(metrics: Mapping[Any, Any]) -> dict[str, Any]:

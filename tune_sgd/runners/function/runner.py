@@ -1,172 +1,168 @@
 """`FunctionRunner`: runs the user's function in a thread, and pauses it at each result."""
 
-import time
+import math
+import sys
 from typing import Any
 
 from tune_sgd.checkpoint.encoding import split_config
+from tune_sgd.data.cache import WarmCache
 from tune_sgd.distributed.communicator import Communicator
-from tune_sgd.runners.base import Runner
+from tune_sgd.errors import SettingsError, warn
 from tune_sgd.runners.function import guards, section
-from tune_sgd.runners.function.cache import Cache
 from tune_sgd.runners.function.context import TrialContext
-from tune_sgd.runners.function.loop import Hooks, Loop
-from tune_sgd.runners.function.prepared import Prepared
-from tune_sgd.runners.function.results import Results
+from tune_sgd.runners.function.loop import FunctionLoop, Hooks, new_run
 from tune_sgd.runners.function.settings import FunctionSettings
-from tune_sgd.runners.paused_thread import LoopThread, PausedThread
+from tune_sgd.runners.paused import LockstepCall, PausedRunner
+from tune_sgd.runners.paused_thread import JobThread
 from tune_sgd.settings.groups import DataSettings
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy
+from tune_sgd.training.results import Moment, ResultBuilder
+from tune_sgd.utils.metrics import NO_METRIC, by_tune_name
+
+#: How long a loop may go without its first result until it warns. One with no end fails at ten
+#: times as long, since Tune can stop a trial only at a result.
+_PATIENCE = {"epoch": 10, "global_step": 1000}
 
 
-class _Call(Hooks):
+class FunctionCall(LockstepCall[FunctionSettings], Hooks):
     """One call of the function. It first pauses as its loop begins, and then at each result."""
 
-    section: section.Section
+    _section: section.FunctionSection
 
     def __init__(
         self,
         spec: RunSpec[FunctionSettings],
         saved: dict[str, Any] | None,
         group: Communicator,
-        cache: Cache,
-        thread: LoopThread,
+        thread: JobThread,
+        cache: WarmCache,
     ) -> None:
-        settings, config = spec.settings, spec.load_config()
-        seed = saved["seed"] if saved else spec.seed
+        super().__init__(spec, saved, group, thread)
+        settings = spec.settings
+        code = spec.load_code()
+        self._results = ResultBuilder(spec.trial, group.rank)
+        self._results.worst = settings.worst or {}
         kind: type[AfterBackwardStrategy] = AfterBackwardStrategy
         if settings.strategy == "fsdp" and group.size > 1:
             # Only here, since the import takes time.
             from tune_sgd.runners.function.sharded import ShardedLoopStrategy
 
             kind = ShardedLoopStrategy
-        prepared, code = Prepared(group, seed, split_config(config), kind), spec.load_code()
-        prepared.strategy.fsdp_wrap = code.get("fsdp_wrap", ())
-        prepared.strategy.checkpoint_frozen = settings.checkpoint_frozen
+        self.run = new_run(group, self.seed, split_config(self.config), self._results, kind)
+        self.run.strategy.fsdp_wrap = code.get("fsdp_wrap", ())
+        self.run.strategy.checkpoint_frozen = settings.checkpoint_frozen
         data = DataSettings(
             shard_data=settings.shard_data,
             data_seed=settings.data_seed,
             validation_samples=settings.validation_samples,
         )
-        self.comm, self.loop = prepared.comm, Loop(prepared, data, self)
-        self.results = Results(self.loop, spec.trial, settings.worst or {})
-        self.has_returned = False
-        self._settings = settings
-        #: The checkpoint, for as long as it has yet to be loaded.
-        self._saved = saved
+        self._loop = FunctionLoop(self.run, data, self)
         self._locals: guards.Locals | None = None
         if saved is not None:
-            section.load_values(prepared, saved)
-        train = code["train"]
-        trial = TrialContext._of(self.loop, cache, spec.trial.folder)
-        self.thread = PausedThread(lambda: self._run(train, config, trial), group.device, thread)
+            section.load_values(self._loop.prepared, saved)
+        self._train = code["train"]
+        self._trial = TrialContext._of(self._loop, cache, spec.trial.folder)
 
-    def advance(self) -> None:
-        self.has_returned = self.has_returned or self.thread.advance()
+    def take_metrics(self) -> dict[str, Any]:
+        metrics = self._loop.reports.take()
+        if not metrics and not self._results.latest:
+            raise SettingsError(
+                "The function returned without reporting anything, so Tune has no score for it. "
+                "Call trial.report(val_loss=...) in its loop, in place of any tune.report."
+            )
+        self._results.may_overflow = self._loop.prepared.scales_loss
+        return metrics
+
+    def limit(self) -> Moment:
+        loop = self._loop
+        if loop.unit is None or loop.was_left or not loop.is_open:
+            return self._results.moment
+        most = sys.maxsize if loop.limit is None else loop.limit
+        return Moment(most, math.inf) if loop.unit == "epoch" else Moment(math.inf, most)
+
+    def state_dict(self, wanted: bool) -> dict[str, Any] | None:
+        return self._section.state_dict(wanted)
 
     def begin_loop(self) -> None:
-        for loader in self.loop.loaders:
-            loader.check_growth(self._settings.max_workers, self._settings.num_workers)
-        self._locals = guards.Locals(self.loop.prepared)
-        self.section = section.Section(self.loop, self.results)
-        if self._saved is not None:
-            self.section.load(self._saved)
-            self.section.warn_of_undone_mutations(self._saved)
-            self._saved = self._saved if self.loop.in_epoch else None
+        settings = self.spec.settings
+        for loader in self.run.loaders:
+            loader.check_growth(settings.max_workers, settings.num_workers)
+        self._locals = guards.Locals(self._loop.prepared)
+        self._section = section.FunctionSection(self._loop)
+        if self.saved is not None:
+            self._section.load(self.saved)
+            self._section.warn_of_undone_mutations(self.saved)
+            self.saved = self.saved if self._loop.in_epoch else None
         self.thread.pause()
 
     def offer_pause(self) -> None:
         self.thread.check()
-        if self.results.is_due:
-            self._settle("the end of an iteration")
+        if self._loop.reports.has(self._results.required):
+            self.run.settle("the end of an iteration")
+            if self._locals is not None:
+                self._locals.check()
             self.thread.pause()
-        else:
-            self.results.check_silence()
+        elif not self._results.latest:
+            self._check_silence()
 
     def begin_epoch(self) -> None:
-        self.section.begin_epoch(is_resumed=self._saved is not None)
+        self._section.begin_epoch(is_resumed=self.saved is not None)
 
     def begin_batches(self) -> None:
-        saved, self._saved = self._saved, None
-        if saved is not None:
+        if self.saved is not None:
             # The top of a resumed epoch has now run twice. This undoes its second run.
-            self.section.load(saved)
+            self._section.load(self.saved)
+            self.saved = None
 
-    def _run(self, train: Any, config: dict[str, Any], trial: TrialContext) -> None:
+    def _run(self) -> None:
         try:
             with guards.refusing_rays_report():
-                train(config, trial)
+                self._train(self.config, self._trial)
         finally:
-            self.loop.leave()
-        if not self.loop.prepared.is_built:
-            self.comm.at("the function's return").gather(None)
-            self.loop.prepared.finish_building()
-            self.section = section.Section(self.loop, self.results)
-        # Code after the loop runs again after a resume, so what it changes is not lost.
+            self._loop.leave()
+        if not self._loop.prepared.is_built:
+            self.run.comm.at("the function's return").gather(None)
+            self._loop.prepared.finish_building()
+            self._section = section.FunctionSection(self._loop)
         self._locals = None
-        self._settle("the function's return")
+        self.run.settle("the function's return")
 
-    def _settle(self, what: str) -> None:
-        """Makes the ranks alike in all that a checkpoint holds once."""
-        self.comm.at(what)
-        self.loop.gradients.settle()
-        self.loop.prepared.share_buffers()
-        if self._locals is not None:
-            self._locals.check()
+    def _check_silence(self) -> None:
+        """Called whenever the loop goes on without having had a result."""
+        if (unit := self._loop.unit) is None:
+            return
+        count = getattr(self.run.state.position, unit)
+        if count == 10 * _PATIENCE[unit] and self._loop.limit is None:
+            raise SettingsError(f"{self._silence()} If that is meant, give the loop its length.")
+        if count == _PATIENCE[unit] and not self.run.comm.rank:
+            warn(self._silence())
+
+    def _silence(self) -> str:
+        reported = by_tune_name(self._loop.reports.pending)
+        if not reported:
+            return "The loop has not called trial.report, so Tune can neither score nor stop it."
+        missing = [key for key in self._results.required if key not in reported]
+        return (
+            f"{NO_METRIC} {missing} is reported, with no gradients left unapplied. The function "
+            f"has reported {[*reported]}."
+        )
 
 
-class FunctionRunner(Runner[FunctionSettings]):
+class FunctionRunner(PausedRunner[FunctionSettings]):
+    """Its cache, for `trial.cached`, outlives the calls."""
+
     checkpoint_fields = (section.FIELD,)
-    _call: _Call | None = None
 
     def __init__(self, comm: Communicator) -> None:
         super().__init__(comm)
-        self._cache, self._thread = Cache(), LoopThread()
+        self._cache = WarmCache()
 
     def set_up(self, spec: RunSpec[FunctionSettings], state: dict[str, Any] | None) -> None:
-        self._spec, self._call = spec, _Call(spec, state, self.comm, self._cache, self._thread)
-        self._call.advance()
+        super().set_up(spec, state)
         self._cache.drop_unused()
 
-    def iterate(self) -> dict[str, Any]:
-        call, start = self._call, time.perf_counter()
-        assert call is not None, "set_up comes first"
-        if call.loop.prepared.state.diverged:
-            return call.results.skip()
-        call.advance()
-        return call.results.take(call.has_returned, time.perf_counter() - start)
-
-    def state_dict(self, wanted: bool) -> dict[str, Any] | None:
-        assert self._call is not None, "set_up comes first"
-        return self._call.section.state_dict(wanted)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.tear_down()
-        self.set_up(self._spec, state)
-
-    def tear_down(self) -> None:
-        self.detach()
-        call, self._call = self._call, None
-        if call is not None:
-            call.thread.stop()
-
-    def detach(self) -> None:
-        if self._call is not None:
-            self._call.comm.group = None
-            self._call.loop.prepared.strategy.detach()
-            # Loader subprocesses are forks, with copies of the group's sockets.
-            for loader in self._call.loop.loaders:
-                loader.stop_subprocesses()
-
-    def attach(self, comm: Communicator) -> None:
-        super().attach(comm)
-        if self._call is not None and comm.size > 1:
-            self._call.comm.group = comm
-            if (strategy := self._call.loop.prepared.strategy).is_sharded:
-                strategy.attach(comm)
-
-    def models(self) -> list[Any]:
-        return [] if self._call is None else self._call.loop.prepared.strategy.models
-
-    def loop_thread(self) -> int | None:
-        return self._thread.ident
+    def _new_call(
+        self, spec: RunSpec[FunctionSettings], state: dict[str, Any] | None
+    ) -> FunctionCall:
+        return FunctionCall(spec, state, self.comm, self._thread, self._cache)

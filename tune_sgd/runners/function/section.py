@@ -1,99 +1,79 @@
 """The field "function" of a checkpoint: what a loop needs to go on, beside the trained models."""
 
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from tune_sgd.checkpoint.attributes import digest
 from tune_sgd.checkpoint.encoding import decode, encode
 from tune_sgd.errors import CheckpointError, warn
-from tune_sgd.runners.function.loop import Loop
+from tune_sgd.runners.function.loop import FunctionLoop
 from tune_sgd.runners.function.prepared import Prepared
-from tune_sgd.runners.function.results import Results
 from tune_sgd.strategies.clipping import parameters_of
-from tune_sgd.training.added_groups import AddedGroups
-from tune_sgd.training.modes import in_eval_mode, set_eval_mode
-from tune_sgd.training.state import FIELDS
+from tune_sgd.training.section import CheckpointSection, checksum, of_all_ranks, of_this_rank
 
 FIELD = "function"
 #: `trial.state`, and the states of the objects that are restored whole.
 _Extras = tuple[Any, list[Any]]
 
 
-class Section:
-    """Made as the loop begins, when the objects are as the config built them."""
+class FunctionSection:
+    """Make it as the loop begins, when the objects are as the config built them."""
 
-    def __init__(self, loop: Loop, results: Results) -> None:
-        self._loop, self._results, self._prepared = loop, results, loop.prepared
-        self._groups = AddedGroups(loop.prepared.state)
+    def __init__(self, loop: FunctionLoop) -> None:
+        self._loop = loop
+        self._prepared = loop.prepared
+        self._run = loop.run
+        self._section = CheckpointSection(FIELD, loop.run.state)
         self._built = [_checksums(state) for state in self._extras()[1]]
         #: The extras as this epoch began. The code at its top runs again after a resume inside it.
         self._at_top: _Extras | None = None
 
     def state_dict(self, wanted: bool) -> dict[str, Any] | None:
         """Collective."""
-        loop, counts = self._loop, self._loop.reports.counts
-        comm = self._prepared.comm.at("a checkpoint")
-        ranks = comm.gather((counts.trained, counts.marks, self._prepared.state.position.cursor))
-        if loop.batches is not None and loop.batches.loader.per_rank:
-            self._prepared.state.position.rank_cursors = [cursor for *_, cursor in ranks]
-        extras = self._of_all_ranks(self._extras())
-        at_top = self._of_all_ranks(self._at_top) if loop.in_epoch and self._at_top else None
-        if (state := self._prepared.state.state_dict(wanted, None)) is None:
-            return None
-        trained, models, changed = self._trained(), state["models"], state["changed_buffers"]
-        state[FIELD] = {name: state.pop(name) for name in (*FIELDS, "learned")} | {
-            "modules": [None if index in trained else each for index, each in enumerate(models)],
-            "changed_buffers": changed,
-            "in_eval_mode": in_eval_mode(self._prepared.strategy.models),
-            "built_groups": self._groups.built,
-            "other_classes": [type(each).__name__ for each in self._prepared.others],
+        loop = self._loop
+        counts = loop.reports.counts
+        position = self._run.state.position
+        comm = self._run.comm.at("a checkpoint")
+        ranks = comm.gather((counts.trained, counts.marks, position.cursor))
+        if loop.has_data_per_rank:
+            position.rank_cursors = [cursor for *_, cursor in ranks]
+        at_top = self._at_top if loop.in_epoch else None
+        own = {
+            "other_classes": self._other_classes(),
             "built_others": self._built,
-            "extras": extras,
-            "extras_at_top": at_top,
+            "extras": of_all_ranks(self._extras(), comm),
+            "extras_at_top": at_top and of_all_ranks(at_top, comm),
             "was_left": loop.was_left,
             "counts": [rank[:2] for rank in ranks],
-            "last_result": self._results.state_dict(),
         }
-        # As `load_model` expects them: it is given the trained modules alone.
-        state["models"] = [models[index] for index in trained]
-        strategy = self._prepared.strategy
-        originals = [strategy.models[index] for index in trained]
-        state["inference"] = strategy.states_of_copies(self._prepared.inference, originals)
-        state["changed_buffers"] = [
-            f"{trained.index(int(owner))}:{name}"
-            for owner, _, name in (key.partition(":") for key in changed)
-            if int(owner) in trained
-        ]
-        return state
+        checkpoint = self._section.state_dict(wanted, own)
+        if checkpoint is not None:
+            self._set_untrained_aside(checkpoint)
+        return checkpoint
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, checkpoint: Mapping[str, Any]) -> None:
         """Collective."""
-        saved, loop, comm = state[FIELD], self._loop, self._prepared.comm.at("a restore")
-        classes = [type(each).__name__ for each in self._prepared.others]
-        if classes != saved["other_classes"]:
+        saved = checkpoint[FIELD]
+        loop = self._loop
+        comm = self._run.comm.at("a restore")
+        if self._other_classes() != saved["other_classes"]:
             raise CheckpointError(
                 f"it holds the state of {saved['other_classes']}, but this function prepares "
-                f"{classes}. Prepare the same objects, in the same order"
+                f"{self._other_classes()}. Prepare the same objects, in the same order"
             )
-        trained = iter(state["models"])
+        trained = iter(checkpoint["models"])
         models = [next(trained) if each is None else each for each in saved["modules"]]
-        self._groups.restore(saved)
-        per_rank = loop.batches is not None and loop.batches.loader.per_rank
-        self._prepared.state.load_state_dict({**state, **saved, "models": models}, per_rank)
-        self._prepared.strategy.is_unsynced = False
-        set_eval_mode(self._prepared.strategy.models, saved["in_eval_mode"])
-        self._load_extras(_own_extras(saved["extras"], self._prepared))
-        self._at_top = saved["extras_at_top"] and _own_extras(
-            saved["extras_at_top"], self._prepared
-        )
-        loop.in_epoch, loop.was_left = self._at_top is not None, saved["was_left"]
-        counts, loop.reports.pending = loop.reports.counts, {}
+        self._section.load_state_dict({**checkpoint, "models": models}, loop.has_data_per_rank)
+        self._run.strategy.is_unsynced = False
+        self._load_extras(of_this_rank(saved["extras"], comm))
+        self._at_top = saved["extras_at_top"] and of_this_rank(saved["extras_at_top"], comm)
+        loop.in_epoch = self._at_top is not None
+        loop.was_left = saved["was_left"]
+        loop.reports.take()
         if len(saved["counts"]) == comm.size:
+            counts = loop.reports.counts
             counts.trained, counts.marks = decode(saved["counts"][comm.rank])
         if loop.batches is not None:
             loop.batches.reopen()
-        self._results.load_state_dict(saved["last_result"])
 
     def begin_epoch(self, is_resumed: bool) -> None:
         if is_resumed and self._at_top is not None:
@@ -101,28 +81,44 @@ class Section:
         else:
             self._at_top = self._extras()
 
-    def warn_of_undone_mutations(self, state: Mapping[str, Any]) -> None:
-        each = self._prepared.others, self._built, state[FIELD]["built_others"]
+    def warn_of_undone_mutations(self, checkpoint: Mapping[str, Any]) -> None:
+        each = self._prepared.others, self._built, checkpoint[FIELD]["built_others"]
         for thing, built, saved in zip(*each, strict=True):
             keys = [key for key in built if built[key] != saved.get(key)]
-            if keys and not self._prepared.comm.rank:
+            if keys and not self._run.comm.rank:
                 warn(
                     f"The {type(thing).__name__} is restored whole, which undoes what this trial's "
                     f"config changed in it ({', '.join(keys[:5])}). Set that again at the top of "
                     "the loop, or leave it out of the object's state_dict()."
                 )
 
+    def _set_untrained_aside(self, checkpoint: dict[str, Any]) -> None:
+        """Leaves only the trained modules in the common fields, which `load_model` reads."""
+        strategy = self._run.strategy
+        trained = self._trained()
+        models = checkpoint["models"]
+        changed = checkpoint["changed_buffers"]
+        checkpoint[FIELD] |= {
+            "modules": [None if index in trained else each for index, each in enumerate(models)],
+            "changed_buffers": changed,
+        }
+        checkpoint["models"] = [models[index] for index in trained]
+        originals = [strategy.models[index] for index in trained]
+        checkpoint["inference"] = strategy.states_of_copies(self._prepared.inference, originals)
+        checkpoint["changed_buffers"] = [
+            f"{trained.index(int(owner))}:{name}"
+            for owner, _, name in (key.partition(":") for key in changed)
+            if int(owner) in trained
+        ]
+
+    def _other_classes(self) -> list[str]:
+        return [type(each).__name__ for each in self._prepared.others]
+
     def _extras(self) -> _Extras:
         return encode(self._prepared.values, "trial.state", exact=True), [
             encode(each.state_dict(), f"{type(each).__name__}.state_dict()", exact=True)
             for each in self._prepared.others
         ]
-
-    def _of_all_ranks(self, extras: _Extras) -> list[_Extras]:
-        """Each rank's, or one for all if they are alike. A running total, for one, is not."""
-        comm = self._prepared.comm
-        is_alike = comm.size == 1 or len(set(comm.gather(_checksum(extras)))) == 1
-        return [extras] if is_alike else comm.gather(extras)
 
     def _load_extras(self, extras: _Extras) -> None:
         _load_values(self._prepared.values, extras[0])
@@ -131,7 +127,8 @@ class Section:
 
     def _trained(self) -> list[int]:
         """The modules that an optimizer trains, as opposed to a teacher or a moving average."""
-        strategy, trained = self._prepared.strategy, []
+        strategy = self._run.strategy
+        trained = []
         left = {p for optimizer in strategy.optimizers for p in parameters_of(optimizer)}
         left = left or {parameter for parameter in strategy.parameters if parameter.requires_grad}
         for index, model in enumerate(strategy.models):
@@ -141,16 +138,12 @@ class Section:
         return trained
 
 
-def load_values(prepared: Prepared, state: Mapping[str, Any]) -> None:
+def load_values(prepared: Prepared, checkpoint: Mapping[str, Any]) -> None:
     """Fills `trial.state`, before the function starts."""
-    extras = state[FIELD]["extras"]
+    extras = checkpoint[FIELD]["extras"]
     if len(extras) not in (1, prepared.comm.size) and not prepared.comm.rank:
         warn("trial.state differed by rank, and the worker count has changed. All get rank 0's.")
-    _load_values(prepared.values, _own_extras(extras, prepared)[0])
-
-
-def _own_extras(ranks: list[_Extras], prepared: Prepared) -> _Extras:
-    return ranks[prepared.comm.rank if len(ranks) == prepared.comm.size else 0]
+    _load_values(prepared.values, of_this_rank(extras, prepared.comm)[0])
 
 
 def _load_values(values: dict[str, Any], saved: Any) -> None:
@@ -164,10 +157,6 @@ def _load_values(values: dict[str, Any], saved: Any) -> None:
             values[key] = value
 
 
-def _checksum(value: Any) -> int:
-    return zlib.crc32(repr(digest(value)).encode())
-
-
 def _checksums(state: Any) -> dict[str, int]:
     parts = state if isinstance(state, dict) else {"its state": state}
-    return {str(key): _checksum(value) for key, value in parts.items()}
+    return {str(key): checksum(value) for key, value in parts.items()}

@@ -16,13 +16,6 @@ from tune_sgd.settings.groups import (
 )
 from tune_sgd.utils.metrics import is_number
 
-#: In the result of a function that has returned, if the trial's last row already says all.
-NOTHING_NEW = "tune_sgd_nothing_new"
-#: In a last result, the sweep's metrics that the function never reported.
-UNREPORTED = "unreported"
-#: How a warning or error begins that says so while the loop still runs.
-NO_METRIC = "Tune gets no result until the sweep's metric"
-
 
 def _check_worst(name: str, value: Any) -> dict[str, float]:
     table = checks.check_dict(name, value)
@@ -41,7 +34,9 @@ class FunctionSettings(TrialSettings, PoolSettings, RunSettings):
     )
     """``f(config, trial)``, which every replica runs."""
     _: KW_ONLY
-    worst: Mapping[str, float] | None = setting(None, _check_worst, shown="by the key's name")
+    worst: Mapping[str, float] | None = setting(
+        None, _check_worst, shown="by the mode or the key's name"
+    )
     """What a diverged trial reports for each key."""
     strategy: str = setting("ddp", checks.one_of("ddp", "fsdp"))
     """``"fsdp"`` shards the prepared modules. See `Large models <large-models.rst>`__."""

@@ -21,7 +21,6 @@ from tune_sgd.settings.checks import accepts
 from tune_sgd.training.state import Step, TrainState
 from tune_sgd.training.virtual_ranks import VirtualBatch, own_step_error
 from tune_sgd.utils.metrics import checked_metrics, merge_totals, prefixed
-from tune_sgd.utils.seeding import seed_all, step_seed
 
 
 @dataclass
@@ -284,7 +283,7 @@ def _take_turns(operator: TrainingOperator, batch: Any) -> torch.Tensor:
     turns = sorted(batch.turns, key=lambda turn: bool(turn[2]))
     for rank, state.step, fraction in turns:
         state.switch_to(rank)
-        seed_all(step_seed(state.seed, state.position.global_step, rank))
+        state.seed_step(rank)
         loss: Any = _forward_backward(operator, state.step.batch, fraction, rank == turns[-1][0])
         if fraction:
             total = total + loss
@@ -295,7 +294,7 @@ def _take_turns(operator: TrainingOperator, batch: Any) -> torch.Tensor:
     state.step = whole
     if type(operator).train_batch is not TrainingOperator.train_batch:
         # What it draws next must not depend on which rank had the last turn.
-        seed_all(step_seed(state.seed, state.position.global_step, -1))
+        state.seed_step(-1)
     return total  # type: ignore[return-value]
 
 

@@ -1,4 +1,4 @@
-"""`OperatorRunner`: builds a `TrainingLoop` from the user's creators, and saves and loads it."""
+"""`OperatorRunner`: builds a `OperatorLoop` from the user's creators, and saves and loads it."""
 
 import contextlib
 import dataclasses
@@ -10,14 +10,15 @@ from torch import nn
 
 from tune_sgd.checkpoint.encoding import decode, has_tags, split_config
 from tune_sgd.checkpoint.weights import has_backbone_of
-from tune_sgd.data.creation import Data, DataCache
+from tune_sgd.data.cache import WarmCache
+from tune_sgd.data.creation import Data, cached_data
 from tune_sgd.data.loader import ShardedLoader, loader_for, make_loaders
 from tune_sgd.data.splitting import Cursor
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import CheckpointError, SettingsError, warn
 from tune_sgd.runners.base import Runner
 from tune_sgd.runners.creators import build_components
-from tune_sgd.runners.operator.iteration import TrainingLoop
+from tune_sgd.runners.operator.loop import OperatorLoop
 from tune_sgd.runners.operator.loss_weights import LossWeights
 from tune_sgd.runners.operator.operator import (
     OperatorContext,
@@ -31,6 +32,8 @@ from tune_sgd.settings.checks import check_virtual_workers
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.strategies.sync_batch_norm import SyncBatchNorms
+from tune_sgd.training.batch_cursor import smallest_batch
+from tune_sgd.training.results import ResultBuilder
 from tune_sgd.training.state import FIELDS, TrainState
 from tune_sgd.training.switches import forget_compiled_code
 from tune_sgd.training.virtual_ranks import VirtualRanks
@@ -40,20 +43,23 @@ from tune_sgd.utils.serialization import Serialized
 
 
 class OperatorRunner(Runner[OperatorSettings]):
+    """Serves both `PyTorchTrainer`, which calls its `loop`, and the trials of creators."""
+
     checkpoint_fields = FIELDS
     #: Set from `set_up` to `tear_down`, as is `strategy`.
-    loop: TrainingLoop
+    loop: OperatorLoop
 
     def __init__(self, comm: Communicator) -> None:
         super().__init__(comm)
-        self._cache = DataCache()
+        self._cache = WarmCache()
         self._data: Data | None = None
         #: Of a `predict` that has further chunks.
         self._predictions: Predictions | None = None
 
     def set_up(self, spec: RunSpec[OperatorSettings], state: dict[str, Any] | None) -> None:
         code = spec.load_code()
-        self._spec, self._data = spec, self._cache.get(spec, code, self.comm)
+        self._spec = spec
+        self._data = cached_data(self._cache, spec, code, self.comm)
         self.loop = self._build(code, spec.seed if state is None else state["seed"])
         self.strategy = self.loop.state.strategy
         if state is not None:
@@ -84,7 +90,7 @@ class OperatorRunner(Runner[OperatorSettings]):
             code = self._spec.load_code()
             if self._data is not None and self._data.additions:
                 # The run may have changed them.
-                self._data = self._cache.get(self._spec, code, self.comm)
+                self._data = cached_data(self._cache, self._spec, code, self.comm)
             loop = self._build(code, state["seed"])
         _load(loop, state)
         if loop is not self.loop:
@@ -174,7 +180,7 @@ class OperatorRunner(Runner[OperatorSettings]):
         comm = self.loop.state.strategy.comm
         return loader_for(data.load(), role, settings, options, comm, settings.virtual_workers)
 
-    def _build(self, code: Mapping[str, Any], seed: int) -> TrainingLoop:
+    def _build(self, code: Mapping[str, Any], seed: int) -> OperatorLoop:
         assert self._data is not None
         settings = self._spec.settings
         is_kept = settings.data_keys is not None
@@ -189,13 +195,14 @@ class OperatorRunner(Runner[OperatorSettings]):
         components = build_components(
             code, config, self.comm, settings, self.timeline, user_steps, settings.checkpoint_frozen
         )
-        state = TrainState(components.strategy, given_config, seed)
+        results = ResultBuilder(self._spec.trial, self.comm.rank)
+        state = TrainState(components.strategy, given_config, seed, results)
         state.schedulers += components.schedulers
         criterion = components.criterion
         comm = state.strategy.comm
         for model in state.strategy.models if is_kept else ():
-            self._data.unshare(model)
-        least = 2 if state.strategy.buffers.has_batch_norm else 1
+            self._cache.unshare(model)
+        least = smallest_batch(state.strategy.models)
         options = code.get("dataloader_config", {})
         train, validation = make_loaders(self._data, settings, options, comm, seed, least, virtual)
         for loader in filter(None, (train, validation)):
@@ -213,6 +220,7 @@ class OperatorRunner(Runner[OperatorSettings]):
         operator.criterion = weights.fallback_criterion if criterion is None else criterion
         seed_all(derive_seed("setup", seed))
         operator.setup(config)
+        results.worst = operator.worst
         if user_steps:
             accumulates = bool(weights.micro_batch_size or virtual)
             state.strategy.watch_user_steps(operator_class.__name__, accumulates)
@@ -227,7 +235,7 @@ class OperatorRunner(Runner[OperatorSettings]):
                 "The scheduler steps after each validation, but there is no validation data. "
                 "Return (train, validation) from data_creator, or change scheduler_step_freq."
             )
-        return TrainingLoop(operator, train, validation)
+        return OperatorLoop(operator, train, validation)
 
 
 def _warn_of_untrained_loss(operator: TrainingOperator) -> None:
@@ -243,7 +251,7 @@ def _warn_of_untrained_loss(operator: TrainingOperator) -> None:
         )
 
 
-def _load(loop: TrainingLoop, state: Mapping[str, Any]) -> None:
+def _load(loop: OperatorLoop, state: Mapping[str, Any]) -> None:
     name = type(loop.operator).__name__
 
     def load_operator() -> None:

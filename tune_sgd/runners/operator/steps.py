@@ -12,12 +12,15 @@ from tune_sgd.runners.operator.loss_weights import LossWeights, Weighing
 from tune_sgd.runners.operator.user_steps import UserSteps
 from tune_sgd.strategies.replication import Copies
 from tune_sgd.strategies.sync_batch_norm import SyncBatchNorms
+from tune_sgd.training.batch_cursor import BatchCursor
 from tune_sgd.training.state import Step, TrainState
 from tune_sgd.training.virtual_ranks import VirtualBatch, own_step_error
-from tune_sgd.utils.seeding import derive_seed, rng_fingerprint, seed_all, step_seed
+from tune_sgd.utils.seeding import derive_seed, rng_fingerprint, seed_all
 
 
 class Steps:
+    """What the iterators for training and for validation share."""
+
     def __init__(self, state: TrainState, loader: ShardedLoader, weights: LossWeights) -> None:
         self._state = state
         self._strategy = state.strategy
@@ -77,8 +80,9 @@ class TrainingSteps(Steps):
         weights.are_parts_collective = bool(self._sync_norms)
         #: Set for an operator with its own step or loop.
         self.user_steps: UserSteps | None = None
-        #: The batch of the step in progress, whether it ends the epoch, and buffers to restore.
-        self._open: tuple[LocalBatch, bool, Copies] | None = None
+        self._cursor = BatchCursor(loader)
+        #: The buffers from before a padding batch, which must not move them.
+        self._buffers: Copies = []
 
     def __iter__(self) -> Self:
         if self._is_used_up:
@@ -97,8 +101,6 @@ class TrainingSteps(Steps):
         with self._strategy.timeline.span("data"), self._strategy.precision.autocast(False):
             while (step := self._begin_step()) is None:
                 # Nothing was left, as when a larger batch meets drop_last on a restore.
-                if not state.position.batch:
-                    raise self._loader.empty_error()
                 self._end_epoch()
         self._seed_step()
         if state.draws is None:
@@ -107,10 +109,11 @@ class TrainingSteps(Steps):
 
     def finish_step(self) -> None:
         """Ends the step on the batch that was last handed out, and advances the position."""
-        if self._open is None:
+        strategy = self._strategy
+        position = self._state.position
+        local = self._cursor.finish(position)
+        if local is None:
             return
-        (local, ends_epoch, buffers), self._open = self._open, None
-        strategy, position = self._strategy, self._state.position
         if self._state.draws is None:
             self._state.draws = self._generators != rng_fingerprint()
         strategy.end_step()
@@ -122,51 +125,37 @@ class TrainingSteps(Steps):
                 f"micro_batch_size={self._weights.micro_batch_size} has no effect, because the "
                 "operator makes its own step. Override only compute_loss, or leave it out."
             )
-        strategy.buffers.restore(buffers)
+        strategy.buffers.restore(self._buffers)
         strategy.buffers.share_after_step(self._comm)
-        if local.samples or not self._loader.per_rank:
-            position.cursor = local.cursor
         position.global_step += 1
-        position.batch += 1
         self.batches += 1
         self.samples += local.samples
         if self._weights.check is not None:
             self._weights.check.compare_now_and_then(self._comm, position.global_step)
         self._state.schedule.tick("batch")
-        if ends_epoch:
+        if local.last:
             self._end_epoch()
-        self._ended = ends_epoch if self._num_steps is None else self.batches == self._num_steps
+        self._ended = local.last if self._num_steps is None else self.batches == self._num_steps
 
     def _seed_step(self) -> None:
-        seed_all(step_seed(self._state.seed, self._state.position.global_step, self._comm.rank))
+        self._state.seed_step(self._comm.rank)
 
     def _begin_step(self) -> Step | None:
         """Loads the next batch, and works out this rank's share. None if no rank has one."""
-        loader, comm, position = self._loader, self._comm, self._state.position
-        local = loader.next_batch(position.epoch, position.cursor)
-        loader.check_alike(local, comm)
+        comm = self._comm
+        local = self._cursor.draw(self._state.position, comm, self._weigh)
         if local is None:
-            if not loader.per_rank:
-                return None
-            local = loader.padding_batch()
-        step = self._make_current(local, position.batch, is_shared=comm.size > 1)
-        share, ends_epoch = local.samples / local.total, local.last
-        if not self._state.is_split:
-            if not local.samples:
-                return None
-        elif loader.per_rank or self._weighing == "shared":
-            ranks = comm.gather((step.weight, local.samples, local.last))
-            weights, counts, ends = zip(*ranks, strict=True)
-            if not any(counts):
-                return None
-            share = step.weight / sum(weights) if any(weights) else local.samples / sum(counts)
-            ends_epoch = all(ends)
-        elif step.weight != local.samples:
+            return None
+        step = self._state.step
+        share = local.samples / local.total
+        if weights := self._cursor.weights:
+            share = step.weight / sum(weights) if any(weights) else share
+        elif self._state.is_split and step.weight != local.samples:
             raise SettingsError(
                 "Some targets are -100, which the loss ignores, so the ranks' samples count "
                 "unevenly. Override loss_weight(batch) to return (target != -100).sum()."
             )
-        self._open = local, ends_epoch, [] if local.samples else self._strategy.buffers.copy()
+        self._buffers = [] if local.samples else self._strategy.buffers.copy()
         self._sync_norms.hide_samples(not local.samples)
         if self._sync_norms and self.user_steps is None:
             # Its backward pass mixes the ranks' gradients, so they must be weighted before that.
@@ -175,9 +164,15 @@ class TrainingSteps(Steps):
         self._strategy.begin_step(share)
         return step
 
+    def _weigh(self, local: LocalBatch) -> float | None:
+        """Makes `local` the current batch. Returns its weight, if the other ranks need that."""
+        step = self._make_current(local, self._state.position.batch, self._comm.size > 1)
+        is_shared = self._loader.per_rank or self._weighing == "shared"
+        return step.weight if is_shared and self._state.is_split else None
+
     def _end_epoch(self) -> None:
         self._state.position.end_epoch()
-        self._loader.close_epoch()
+        self._cursor.reopen()
         self._state.schedule.tick("epoch")
 
 
@@ -185,14 +180,14 @@ class VirtualTrainingSteps(TrainingSteps):
     """Hands out a `VirtualBatch` for each step, whose turns the default `train_batch` runs."""
 
     def finish_step(self) -> None:
-        if self._open is not None and not self._strategy.has_managed:
+        if self._cursor.open is not None and not self._strategy.has_managed:
             raise own_step_error()
         super().finish_step()
 
     def _seed_step(self) -> None:
         # Each turn is seeded as it begins. What an operator draws before them is alike everywhere.
         if self.user_steps is not None:
-            seed_all(step_seed(self._state.seed, self._state.position.global_step, 0))
+            self._state.seed_step(0)
 
     def _make_current(self, local: LocalBatch, batch_idx: int, is_shared: bool = False) -> Step:
         state, steps = self._state, {}

@@ -18,8 +18,10 @@ from tune_sgd.runners.stepwise.settings import StepwiseSettings
 from tune_sgd.settings.checks import accepts
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.training import health
+from tune_sgd.training.batch_cursor import smallest_batch
+from tune_sgd.training.results import ResultBuilder
 from tune_sgd.training.state import FIELDS, TrainState
-from tune_sgd.utils.seeding import derive_seed, seed_all, step_seed
+from tune_sgd.utils.seeding import derive_seed, seed_all
 from tune_sgd.utils.serialization import Serialized
 
 
@@ -33,6 +35,8 @@ class WorkerView(NamedTuple):
 
 
 class StepwiseRunner(Runner[StepwiseSettings]):
+    """The runner of `DistributedSGD`."""
+
     checkpoint_fields = FIELDS
     state: TrainState
 
@@ -49,7 +53,9 @@ class StepwiseRunner(Runner[StepwiseSettings]):
         if len(components.strategy.models) > 1:
             raise SettingsError("model_creator returned several modules. Expected one.")
         self.strategy = components.strategy
-        self.state = TrainState(self.strategy, given_config, spec.seed)
+        results = ResultBuilder(spec.trial, comm.rank)
+        self.state = TrainState(self.strategy, given_config, spec.seed, results)
+        self._splitter = BatchSplitter(comm.rank, comm.size, smallest_batch(self.strategy.models))
         self.state.finish_building(None, components.criterion)
         if state is not None:
             self._load(state)
@@ -84,7 +90,7 @@ class StepwiseRunner(Runner[StepwiseSettings]):
         strategy, position, comm = self.state.strategy, self.state.position, self.comm
         with self.timeline.span("data"):
             args, kwargs, share = self._local_batch(pickled_batch)
-        seed_all(step_seed(self.state.seed, position.global_step, comm.rank))
+        self.state.seed_step(comm.rank)
         if not strategy.models[0].training or not strategy.has_managed:
             self.state.modes.set(training=True)
         strategy.begin_step(share)
@@ -136,8 +142,7 @@ class StepwiseRunner(Runner[StepwiseSettings]):
             return (), {}, 1 / comm.size
         batch = pickle.loads(pickled_batch)
         total = count_samples(batch)
-        least = 2 if self.state.strategy.buffers.has_batch_norm else 1
-        part, samples = BatchSplitter(comm.rank, comm.size, least).cut(total)
+        part, samples = self._splitter.cut(total)
         own = to_device(slice_batch(batch, part, total), comm.device)
         if isinstance(own, Mapping):
             return (), own, samples / total

@@ -1,4 +1,4 @@
-"""`TrainingLoop`: runs an operator over the data, and turns what it returns into results."""
+"""`OperatorLoop`: runs an operator over the data, and turns what it returns into results."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,18 +19,17 @@ from tune_sgd.runners.operator.steps import (
 )
 from tune_sgd.runners.operator.user_steps import UserSteps
 from tune_sgd.training import health
+from tune_sgd.training.results import Result, Work
 from tune_sgd.utils.metrics import (
     checked_metrics,
-    loss_diverged,
     merge_loop_results,
     plain,
     prefixed,
-    sentinel_values,
 )
 from tune_sgd.utils.seeding import derive_seed, seed_all
 
 
-class TrainingLoop:
+class OperatorLoop:
     """`train`, `validate` and `iterate` are collective."""
 
     def __init__(
@@ -43,14 +42,23 @@ class TrainingLoop:
         #: The iterator of the call that is running, for the progress bar.
         self.steps: Steps | None = None
         self._strategy = self.state.strategy
+        self._results = self.state.results
         self._weights = operator._tune_sgd.weights
         self._own_steps = bool({"train_batch", "train_epoch"} & overridden_hooks(type(operator)))
         # Opening a training stream once more might advance it.
         examples = validation if validation and train.source.is_iterable else train
         operator._tune_sgd.example_batch = examples.example_batch
 
-    def train(self, num_steps: int | None, info: Mapping[str, Any]) -> dict[str, Any]:
-        start, state, strategy = time.perf_counter(), self.state, self._strategy
+    def train(self, num_steps: int | None, info: Mapping[str, Any]) -> Result:
+        metrics, facts = self._train(num_steps, info)
+        del facts["time_val_s"]
+        return metrics | facts | {"diverged": self._results.diverged}
+
+    def _train(self, num_steps: int | None, info: Mapping[str, Any]) -> tuple[Result, Result]:
+        """The operator's metrics, and the facts."""
+        start = time.perf_counter()
+        state = self.state
+        strategy = self._strategy
         strategy.follow_optimizers()
         self._weights.begin_training()
         kind = TrainingSteps if state.virtual is None else VirtualTrainingSteps
@@ -65,10 +73,9 @@ class TrainingLoop:
         if self.train_loader.per_rank:
             state.position.rank_cursors = list(cursors)
         metrics = _merged(returns, samples, "train_")
-        state.metric_keys.update(dict.fromkeys(metrics))
-        finite = health.weights_are_finite(norms, strategy.models)
-        state.diverged = not finite or loss_diverged(metrics.get("train_loss"))
-        return metrics | self._facts(sum(samples), steps.batches, time.perf_counter() - start)
+        self._results.note_keys(metrics)
+        self._results.judge(health.weights_are_finite(norms, strategy.models), metrics)
+        return metrics, self._facts(sum(samples), steps.batches, time.perf_counter() - start)
 
     def validate(self, num_steps: int | None, info: Mapping[str, Any]) -> dict[str, Any]:
         if (loader := self.validation_loader) is None:
@@ -77,10 +84,10 @@ class TrainingLoop:
             )
         start = time.perf_counter()
         metrics, samples = self._score(loader, num_steps, info)
-        self.state.metric_keys.update(dict.fromkeys(metrics))
+        self._results.note_keys(metrics)
         # Quantization's observers, for one, go on learning in eval mode.
         self._strategy.buffers.share(self._strategy.comm)
-        if not self.state.diverged:
+        if not self._results.diverged:
             self.state.schedule.tick("validation", metrics.get("val_loss"))
         return metrics | {"val_samples": samples, "time_val_s": time.perf_counter() - start}
 
@@ -102,28 +109,28 @@ class TrainingLoop:
             raise loader.empty_error()
         return _merged(returns, samples, "val_"), sum(samples)
 
-    def iterate(self, num_steps: int | None, validation_steps: int | None) -> dict[str, Any]:
+    def iterate(self, num_steps: int | None, validation_steps: int | None) -> Result:
         """One result of a trial. A diverged one gets the worst scores, at no further cost."""
-        state = self.state
-        result = self._skip_training(num_steps) if state.diverged else self.train(num_steps, {})
-        if self.validation_loader is None:
-            result["time_val_s"] = 0.0
-        elif not state.diverged:
-            result.update(self.validate(validation_steps, {}))
-            state.diverged = loss_diverged(result.get("val_loss"))
+        results = self._results
+        if results.diverged:
+            metrics: Result = {}
+            facts = self._skip_training(num_steps)
         else:
-            # Tune ends a sweep at a result without its metric, so the keys must be learned.
-            if not any(key.startswith("val_") for key in state.metric_keys):
+            metrics, facts = self._train(num_steps, {})
+        if self.validation_loader is not None:
+            facts["val_samples"] = 0
+            if not results.diverged:
+                scores = self.validate(validation_steps, {})
+                facts |= {key: scores.pop(key) for key in ("val_samples", "time_val_s")}
+                results.judge(True, scores)
+                metrics |= scores
+            elif not any(key.startswith("val_") for key in results.keys):
+                # A diverged trial's rows have every key too, so validation has to show its keys.
                 with health.zeroed_weights(self._strategy.models):
                     self.validate(validation_steps, {})
-            result.update(val_samples=0, time_val_s=0.0)
-        if not state.diverged:
-            return result
-        counts = {key: result[key] for key in ("train_samples", "train_batches")}
-        worst = sentinel_values(state.metric_keys, self.operator.worst)
-        return result | worst | counts | {"diverged": True}
+        return results.build(metrics, facts) | facts
 
-    def _skip_training(self, num_steps: int | None) -> dict[str, Any]:
+    def _skip_training(self, num_steps: int | None) -> Result:
         """Advances the counters as training would, so that stop conditions are still met."""
         position = self.state.position
         per_epoch = self.train_loader.count(position.epoch, Cursor())
@@ -171,22 +178,10 @@ class TrainingLoop:
             self.steps = None
         return dict(plain(checked_metrics(returned, hook.__name__)))
 
-    def _facts(self, samples: int, batches: int, elapsed_s: float) -> dict[str, Any]:
-        """The keys of a training result that do not come from the operator."""
-        state, comm = self.state, self._strategy.comm
-        return {
-            "train_samples": samples,
+    def _facts(self, samples: int, batches: int, elapsed_s: float) -> Result:
+        return self.state.facts(Work(self.state.moment, samples, elapsed_s)) | {
             "train_batches": batches,
-            "epoch": state.position.epoch,
-            "global_step": state.position.global_step,
-            **state.schedule.values_in_use(),
             "batch_size": self.train_loader.batch_size or round(samples / max(batches, 1)),
-            "num_workers": comm.size,
-            "backend": comm.backend,
-            "seed": state.seed,
-            "samples_per_s": samples / elapsed_s if samples else 0.0,
-            "time_train_s": elapsed_s,
-            "diverged": state.diverged,
         }
 
 
