@@ -23,7 +23,8 @@ class RayLogger(composer.loggers.LoggerDestination):
 
     def take(self) -> dict[str, Any]:
         """What was logged since the last call, as plain Python."""
-        logged, self._logged = self._logged, {}
+        logged = self._logged
+        self._logged = {}
         return {
             key: value.item() if getattr(value, "shape", None) == (1,) else plain(value)
             for key, value in logged.items()

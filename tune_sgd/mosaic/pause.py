@@ -15,7 +15,8 @@ class PauseCallback(composer.Callback):
     """Must be the last callback, so that the others have logged and saved before it pauses."""
 
     def __init__(self, report_interval: str, pause: Callable[[], None]) -> None:
-        self._every, self._in_batches = int(report_interval[:-2]), report_interval.endswith("ba")
+        self._every = int(report_interval[:-2])
+        self._in_batches = report_interval.endswith("ba")
         self._pause = pause
         self._due = False
 

@@ -35,7 +35,8 @@ class RestoreCallback(composer.Callback):
         elif event in (Event.BATCH_END, Event.EPOCH_END):
             steps = state.schedulers[0].last_epoch if state.schedulers else 0
             if steps != self._steps:
-                self._steps, self._stepped_at = steps, state.previous_timestamp.state_dict()
+                self._steps = steps
+                self._stepped_at = state.previous_timestamp.state_dict()
 
     def save(self, state: Any, wanted: bool) -> tuple[Any, torch.Tensor] | None:
         """Collective. The model's weights, and all the rest as bytes."""
@@ -79,7 +80,8 @@ class RestoreCallback(composer.Callback):
         """torch's schedulers count their steps, and Composer's read the time."""
         if self._stepped_at is None:
             return
-        now, state.timestamp = state.timestamp, composer.Timestamp()
+        now = state.timestamp
+        state.timestamp = composer.Timestamp()
         state.timestamp.load_state_dict(self._stepped_at)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")

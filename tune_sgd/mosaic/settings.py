@@ -22,6 +22,8 @@ def _refuse_growth(name: str, value: Any) -> None:
 
 @dataclass(frozen=True)
 class ComposerSettings(TrialSettings, ReplicaSettings, RunSettings):
+    """What `MosaicTrainer` takes."""
+
     runner = "tune_sgd.mosaic.runner:ComposerRunner"
 
     trainer_init_per_worker: Callable[[dict[str, Any]], Any] | None = setting(

@@ -35,7 +35,7 @@ class Runner(abc.ABC, Generic[_S]):
 
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm
-        #: Of the current run, if it uses one.
+        #: The current run's strategy, if the runner exchanges gradients through one.
         self.strategy: Strategy | None = None
         on_gpu = comm.device.type == "cuda"
         self.timeline = Timeline(torch.cuda.synchronize) if on_gpu else Timeline()
@@ -73,11 +73,11 @@ class Runner(abc.ABC, Generic[_S]):
             self.strategy.attach(comm)
 
     def progress(self) -> tuple[int, int | None] | None:
-        """The batches done and due in the running call. Another thread asks."""
+        """The batches done and due in the running call. It is called from another thread."""
         return None
 
     def models(self) -> list[torch.nn.Module]:
-        """Those of the current run."""
+        """The current run's models."""
         return [] if self.strategy is None else self.strategy.models
 
     def depends_on_ranks(self) -> str | None:
@@ -123,7 +123,8 @@ class Runner(abc.ABC, Generic[_S]):
         """A checkpoint's content, having checked that this kind of runner wrote it."""
         state = file.read(saved.path if isinstance(saved, SeenFile) else saved)
         shared = {file.FORMAT_KEY, *file.COMMON_FIELDS, *file.NEWER_FIELDS}
-        ours, theirs = self.checkpoint_fields, list(state.keys() - shared)
+        ours = self.checkpoint_fields
+        theirs = list(state.keys() - shared)
         if set(ours).isdisjoint(theirs) and 1 in (len(ours), len(theirs)):
             verb, name = ("saved", theirs[0]) if len(theirs) == 1 else ("not saved", ours[0])
             raise CheckpointError(

@@ -19,7 +19,7 @@ class Stop(BaseException):
 class JobThread:
     """The thread for a runner's loops, which ends once the runner is gone.
 
-    One serves all trials. glibc would give each new thread another arena, and keep memory in each.
+    One thread serves all trials: glibc gives each new one its own arena, and keeps memory in it.
     """
 
     def __init__(self) -> None:
@@ -34,11 +34,13 @@ class PausedThread:
     """The loop calls `pause` at each result. It and its caller never run at the same time."""
 
     def __init__(self, loop: Callable[[], object], device: torch.device, thread: JobThread) -> None:
-        self._loop, self._device, self._jobs = loop, device, thread.jobs
+        self._loop = loop
+        self._device = device
+        self._jobs = thread.jobs
         self.has_ended = False
         self._has_started = False
         self._is_stopping = False
-        #: To the loop: whether to go on. From it: whether it has ended, or its error.
+        #: The loop is told whether to go on. It answers whether it has ended, or with its error.
         self._go_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[bool | BaseException] = queue.SimpleQueue()
 

@@ -18,6 +18,8 @@ from tune_sgd.utils.metrics import plain
 
 
 class AddedGroups:
+    """Adds a checkpoint's added groups again, and ignores the loop's own repeat of that."""
+
     def __init__(self, state: TrainState) -> None:
         self._state = state
         optimizers = state.strategy.optimizers
@@ -33,7 +35,8 @@ class AddedGroups:
         """Collective. Adds the groups that the saved run had added."""
         by_name = {name: parameter for parameter, name in self._state.names().items()}
         options = decode(saved["schedule"]["built"])
-        optimizers, groups = self._state.strategy.optimizers, saved["optimizer_parameters"]
+        optimizers = self._state.strategy.optimizers
+        groups = saved["optimizer_parameters"]
         for index, (optimizer, names) in enumerate(zip(optimizers, groups, strict=False)):
             for number in range(saved["built_groups"][index], len(names)):
                 own = set(parameters_of(optimizer))

@@ -20,7 +20,7 @@ from tune_sgd.training.user_code import mistake
 Weight = float | Literal["sum"]
 
 
-class _Part(NamedTuple):
+class _RankPass(NamedTuple):
     """What one rank tells the others of its backward pass."""
 
     #: 0 for a padding batch.
@@ -70,7 +70,7 @@ class GradientAverager:
         self._is_first_pass = False
         self._check = check
         #: The last pass that was found sound, and its weights. Most passes are like the last.
-        self._sound: tuple[Any, list[_Part], list[float]] = None, [], []
+        self._sound: tuple[Any, list[_RankPass], list[float]] = None, [], []
         #: Why the loss of the traced pass cannot be averaged. It is raised if that pass is applied.
         self._fault: SettingsError | None = None
 
@@ -171,14 +171,15 @@ class GradientAverager:
         ranks, losses = zip(*self._comm.at("backward()").gather((own, value)), strict=True)
         known, parts, weights = self._sound
         if ranks != known:
-            parts = [_Part(*each) for each in ranks]
+            parts = [_RankPass(*each) for each in ranks]
             weights = _weights(parts)
             each = {
                 w / part.samples for w, part in zip(weights, parts, strict=True) if part.samples
             }
             self.is_weighted |= len(each) > 1 and declared != "sum"
         total = 1.0 if declared == "sum" else sum(weights)
-        share = self.share = weights[self._comm.rank] / total
+        share = weights[self._comm.rank] / total
+        self.share = share
         if strategy.is_sharded:
             self._run_sharded(call, share)
             strategy.buffers.share_known(self._comm)
@@ -203,7 +204,7 @@ class GradientAverager:
         is_right = divisor and any(math.isclose(each, divisor, rel_tol=1e-4) for each in sums)
         return None if is_right else terms
 
-    def _is_sound(self, parts: Sequence[_Part], weights: Sequence[float]) -> bool:
+    def _is_sound(self, parts: Sequence[_RankPass], weights: Sequence[float]) -> bool:
         counted = [(p.samples, w, p.terms) for p, w in zip(parts, weights, strict=True) if w]
         try:
             if all(terms is not None for *_, terms in counted):
@@ -218,7 +219,7 @@ class GradientAverager:
         return True
 
 
-def _weights(parts: Sequence[_Part]) -> list[float]:
+def _weights(parts: Sequence[_RankPass]) -> list[float]:
     """What each rank's loss counts for."""
     declared = [part.declared for part in parts]
     if len({type(each) for each in declared}) > 1:

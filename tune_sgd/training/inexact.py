@@ -9,7 +9,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 
 def inexact_layer(models: Sequence[nn.Module]) -> str | None:
-    """The first such layer, in words."""
+    """Describes the first layer with batch statistics or random numbers, if there is one."""
     for layer in nn.ModuleList(models).modules():
         name = type(layer).__name__
         if isinstance(layer, _BatchNorm | ObserverBase) and not isinstance(layer, nn.SyncBatchNorm):

@@ -14,7 +14,8 @@ from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError, warn
 
 _LINEAR = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Stack")
-_MEAN, _SUM = 1, 2
+_MEAN = 1
+_SUM = 2
 _STEPS_A_CHECK = 100
 _WEIGHT_FIX = "Override loss_weight(batch) in a TrainingOperator to return"
 _SUM_FIX = "Use reduction='mean', or divide by the batch's length."
@@ -48,7 +49,8 @@ class LossCheck:
 
     def __init__(self, weight_fix: str = _WEIGHT_FIX, sum_fix: str = _SUM_FIX) -> None:
         """The fixes end the messages. `weight_fix` goes on with "what ... is a mean over"."""
-        self._weight_fix, self._sum_fix = weight_fix, sum_fix
+        self._weight_fix = weight_fix
+        self._sum_fix = sum_fix
         #: For each backward pass of a step, the size, weight and terms of each of its parts.
         self._seen: dict[tuple[int, int], list[tuple[int, float, list[Term]]]] = {}
         self._warned = False
@@ -66,7 +68,8 @@ class LossCheck:
             self.compare(comm)
 
     def compare(self, comm: Communicator) -> None:
-        seen, self._seen = self._seen, {}
+        seen = self._seen
+        self._seen = {}
         own = {
             place: [(n, w, as_numbers(terms)) for n, w, terms in parts]
             for place, parts in seen.items()

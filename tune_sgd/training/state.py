@@ -3,9 +3,8 @@
 The checkpoint decides what was learned; the current config decides the hyperparameters.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -21,7 +20,6 @@ from tune_sgd.training.modes import Modes
 from tune_sgd.training.optimizer_state import GroupNames, has_own_layout, is_stock
 from tune_sgd.training.results import Moment, Result, ResultBuilder, Work, facts
 from tune_sgd.training.schedule import Schedule, by_place
-from tune_sgd.training.virtual_ranks import VirtualRanks
 from tune_sgd.utils import dtensors
 from tune_sgd.utils.seeding import seed_all, step_seed
 
@@ -30,23 +28,6 @@ FIELDS = (
     *("optimizers", "optimizer_classes", "optimizer_parameters", "schedulers", "schedule"),
     *("scaler", "operator", "position"),
 )
-
-
-class Step(NamedTuple):
-    """The batch that this rank is working on."""
-
-    batch: Any = None
-    size: int = 0
-    #: The samples that count: 0 for a padding batch.
-    samples: int = 0
-    #: What its loss is a mean over. A tensor, if it is on a GPU and only the metrics need it.
-    weight: Any = 0.0
-    #: The place of its global batch in the epoch.
-    batch_idx: int = 0
-    #: How many batches this call handed out before it.
-    ordinal: int = 0
-    #: The batch before it moved to the device. Reading this one waits for nothing.
-    on_host: Any = None
 
 
 class TrainState:
@@ -60,11 +41,6 @@ class TrainState:
         self.schedulers: list[Any] = []
         self.seed = seed
         self.position = Position()
-        self.step = Step()
-        #: Set under `virtual_workers`.
-        self.virtual: VirtualRanks | None = None
-        #: Whether the first step drew random numbers. None until it is over.
-        self.draws: bool | None = None
         self._config = config
 
     def finish_building(self, frequency: str | None, criterion: Any = None) -> None:
@@ -74,10 +50,8 @@ class TrainState:
         strategy.buffers.watch(None if is_stock(criterion) else criterion)
         self.modes = Modes(strategy.models)
         self.schedule = Schedule(strategy.optimizers, self.schedulers, frequency)
-        strategy.before_update, strategy.after_update = (
-            self.schedule.note_use,
-            self.schedule.tick_update,
-        )
+        strategy.before_update = self.schedule.note_use
+        strategy.after_update = self.schedule.tick_update
 
         roots: dict[str, tuple[Any, Any]] = {}
         if hasattr(criterion, "__dict__") and not is_stock(criterion):
@@ -111,37 +85,8 @@ class TrainState:
         seed_all(step_seed(self.seed, self.position.global_step, rank))
 
     @property
-    def is_split(self) -> bool:
-        """Whether a global batch is cut among several ranks, real or virtual."""
-        return (self.virtual or self.strategy.comm).size > 1
-
-    @property
-    def rank_and_size(self) -> tuple[int, int]:
-        """The virtual ones during a virtual rank's turn, else the replica's."""
-        if self.virtual is not None and self.virtual.current is not None:
-            return self.virtual.current, self.virtual.size
-        return self.strategy.comm.rank, self.strategy.comm.size
-
-    def switch_to(self, rank: int | None) -> None:
-        """Begins that rank's turn if it is a virtual one. None ends the turn."""
-        if self.virtual is not None:
-            self.virtual.switch_to(rank)
-
-    @contextmanager
-    def running_loop(self) -> Iterator[None]:
-        """Around one pass over training, validation or other data."""
-        if self.virtual is not None:
-            self.virtual.begin_call()
-        try:
-            yield
-        finally:
-            self.step = Step()
-            if self.virtual is not None:
-                self.virtual.end_call()
-
-    @property
     def can_load_in_place(self) -> bool:
-        """False if it holds objects of the user's that only building them again can reset."""
+        """False if the run has objects of the user's that only building them again can reset."""
         has_learned = any(each.changed(self.names()) for each in self._attributes.values())
         is_plain = (
             all(map(is_stock, self.strategy.optimizers)) and not self.schedule.incomplete_states()
@@ -151,7 +96,8 @@ class TrainState:
     def state_dict(self, wanted: bool, operator: Any) -> dict[str, Any] | None:
         """Collective. A whole checkpoint, on the rank where it is `wanted`."""
         strategy = self.strategy
-        optimizers, models = strategy.optimizer_states(), strategy.model_states(wanted)
+        optimizers = strategy.optimizer_states()
+        models = strategy.model_states(wanted)
         if not wanted:
             return None
         names = self.names()
@@ -187,7 +133,8 @@ class TrainState:
         That does not hold with `after_weights`, which runs before the optimizers are loaded, so
         that an operator can add groups to them.
         """
-        strategy, learned = self.strategy, state.get("learned", {})
+        strategy = self.strategy
+        learned = state.get("learned", {})
         changed = state.get("changed_buffers", ())
         strategy.check_model_states(state["models"], changed)
         if state["optimizer_classes"] != self._classes():
@@ -251,7 +198,8 @@ class TrainState:
         return list(zip(self.strategy.optimizers, self._group_names(), *saved, strict=True))
 
     def _load_schedule(self, state: Mapping[str, Any]) -> None:
-        names, saved_names = self._group_names(), state["optimizer_parameters"]
+        names = self._group_names()
+        saved_names = state["optimizer_parameters"]
         same_config = self._config[0] == state["config"]
         if same_config and [len(groups) for groups in names] < [len(g) for g in saved_names]:
             raise CheckpointError(

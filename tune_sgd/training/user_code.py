@@ -22,16 +22,18 @@ def user_frames(frames: Frames | None = None) -> Iterator[tuple[FrameType, int]]
 
 
 def user_line(frames: Frames | None = None) -> str:
-    """Such as "train.py:31, `optimizer.step()`"."""
+    """The user's innermost line, such as "train.py:31, `optimizer.step()`"."""
     for frame, number in user_frames(frames):
         # A function that was pickled by value may have lost its file's name, but not its module's.
         path = frame.f_code.co_filename
         path = frame.f_globals.get("__file__", path) if path.startswith("<") else path
-        place, line = f"{os.path.basename(path)}:{number}", linecache.getline(path, number).strip()
+        place = f"{os.path.basename(path)}:{number}"
+        line = linecache.getline(path, number).strip()
         return f"{place}, `{line}`" if line else place
     return "the function's end"
 
 
 def mistake(message: str) -> SettingsError:
+    """An error that begins with the user's line which caused it."""
     # In a framework's own backward pass, no line of the user's is running.
     return SettingsError(f"At {user_line()}: {message}" if any(user_frames()) else message)

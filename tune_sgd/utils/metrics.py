@@ -117,7 +117,8 @@ class Total:
     def merge(self, higher_rank: "Total") -> None:
         if "other" in (self.reduction, higher_rank.reduction):
             if self.reduction != "other":
-                self.reduction, self.value = "other", higher_rank.value
+                self.reduction = "other"
+                self.value = higher_rank.value
         elif self.reduction != "last" or higher_rank.batch > self.batch:
             self._fold(higher_rank.value, higher_rank.weight, higher_rank.batch)
 

@@ -13,11 +13,13 @@ Roots = Mapping[str, tuple[Any, Collection[str]]]
 
 
 class Attributes:
-    """Saves those that have changed since it was made. They may differ between the ranks."""
+    """Saves the attributes that have changed since it was made. They may differ by rank."""
 
     def __init__(self, state: TrainState, roots: Roots, others: Iterable[Any]) -> None:
         """`others` are objects that a root may refer to, but that are not its state."""
-        strategy, self._state, self._names = state.strategy, state, state.names()
+        strategy = state.strategy
+        self._state = state
+        self._names = state.names()
         modules = [module for model in strategy.models for module in model.modules()]
         others = [*others, *modules, *strategy.optimizers, *state.schedulers]
         others += [root for root, _ in roots.values()]
@@ -27,7 +29,7 @@ class Attributes:
         }
 
     def state_dict(self) -> list[dict[str, Any]]:
-        """Collective. Each rank's, or one for all if they are alike."""
+        """Collective. Each rank's changed attributes, or one dict for all if they are alike."""
         changed = {name: each.changed(self._names) for name, each in self._watched.items()}
         return of_all_ranks({k: v for k, v in changed.items() if v}, self._state.strategy.comm)
 
@@ -54,7 +56,7 @@ class Attributes:
 
 
 def by_class(objects: Iterable[Any]) -> Roots:
-    """Named so that adding an object of another class renames none of them."""
+    """Names each object by its class, so that adding one of another class renames none."""
     roots: dict[str, tuple[Any, Collection[str]]] = {}
     for each in objects:
         name = type(each).__name__

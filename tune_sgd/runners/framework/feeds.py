@@ -49,7 +49,8 @@ class Feed(Proxy):
 
     def __init__(self, original: DataLoader[Any], loader: ShardedLoader) -> None:
         super().__init__(original)
-        self.original, self.loader = original, loader
+        self.original = original
+        self.loader = loader
 
     def __len__(self) -> int:
         return self._length
@@ -92,13 +93,16 @@ class TrainingFeed(Feed):
         after_fetch: Callable[[], None],
     ) -> None:
         super().__init__(original, loader)
-        self.place, self._comm, self._after_fetch = place, comm, after_fetch
+        self.place = place
+        self._comm = comm
+        self._after_fetch = after_fetch
         self._ahead: collections.deque[tuple[int, LocalBatch]] = collections.deque()
         #: The pass that follows, once this epoch has read one to its end.
         self._next_pass: int | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        passes, self._next_pass = self._next_pass, None
+        passes = self._next_pass
+        self._next_pass = None
         if passes is not None:
             return self._batches(passes, Cursor())
         self._ahead.clear()
@@ -116,7 +120,8 @@ class TrainingFeed(Feed):
         return self.loader.count(self.place.passes, self.place.cursor)
 
     def end_epoch(self) -> None:
-        self.place.passes, self.place.cursor = self.place.passes + 1, Cursor()
+        self.place.passes += 1
+        self.place.cursor = Cursor()
         self._next_pass = None
         self.loader.close_epoch()
 

@@ -103,7 +103,8 @@ class Fit(LockstepCall[_S]):
 
         Their current values are the baseline that a restore compares with.
         """
-        strategy, comm = self.strategy, self.comm.at("the start of training")
+        strategy = self.strategy
+        comm = self.comm.at("the start of training")
         strategy.place([model])
         strategy.models.append(model)
         for optimizer in optimizers:
@@ -175,7 +176,8 @@ class Fit(LockstepCall[_S]):
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Collective. Around an evaluation, which a diverged model makes with zero weights."""
-        start, models = time.perf_counter(), self.strategy.models
+        start = time.perf_counter()
+        models = self.strategy.models
         with ExitStack() as stack:
             self.strategy.buffers.share(self.comm.at("an evaluation"))
             if not health.weights_are_finite(self.comm.gather(health.weight_norms(models)), models):

@@ -10,6 +10,8 @@ from tune_sgd.settings.groups import DataSettings, PoolSettings, RunSettings, Tr
 
 @dataclass(frozen=True, kw_only=True)
 class FrameworkSettings(TrialSettings, PoolSettings, RunSettings):
+    """What the trials of both Lightning and transformers take."""
+
     has_flat_names = False
 
     worst: Mapping[str, float] | None = borrowed(FunctionSettings, "worst")

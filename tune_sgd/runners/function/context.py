@@ -84,8 +84,11 @@ class TrialContext:
         return trial
 
     def _begin(self, loop: FunctionLoop, cache: WarmCache, folder: str | os.PathLike[str]) -> None:
-        self._loop, self._cache, self._folder = loop, cache, Path(folder).absolute()
-        self._prepared, self._comm = loop.prepared, loop.prepared.comm
+        self._loop = loop
+        self._cache = cache
+        self._folder = Path(folder).absolute()
+        self._prepared = loop.prepared
+        self._comm = loop.prepared.comm
         self._loader: TrainingLoader | None = None
         #: The dataset of the first evaluation loader.
         self._validation: Any = None
@@ -222,7 +225,8 @@ class TrialContext:
 
         Call it on every rank. Each machine's first rank runs `fn` before the others do.
         """
-        seed, comm = self._loop.settings.data_seed, self._comm.at("cached()")
+        seed = self._loop.settings.data_seed
+        comm = self._comm.at("cached()")
         return call_cached(self._cache, fn, args, kwargs, seed, comm)  # type: ignore[no-any-return]
 
     def loss_weight(self, n: float | torch.Tensor | Literal["sum"]) -> None:
@@ -247,7 +251,8 @@ class TrialContext:
     def no_sync(self) -> Iterator[None]:
         """Inside it, `backward()` leaves the averaging to the next one outside it."""
         gradients = self._loop.gradients
-        outer, gradients.no_sync = gradients.no_sync, True
+        outer = gradients.no_sync
+        gradients.no_sync = True
         try:
             yield
         finally:
@@ -266,7 +271,8 @@ class TrialContext:
             raise mistake(
                 "gather takes a tensor, and passes no gradient back. Call detach() on it."
             )
-        rows, batch = torch.atleast_1d(tensor.detach()), self._loop.batch
+        rows = torch.atleast_1d(tensor.detach())
+        batch = self._loop.batch
         if batch is not None and not batch.samples and tensor.ndim and len(rows) == batch.size:
             rows = rows[:0]  # A padding batch repeats another rank's samples.
         return torch.cat(self._comm.at("gather()").gather(rows.to("cpu", copy=True))).to(

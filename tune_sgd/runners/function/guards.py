@@ -40,7 +40,7 @@ _RAYS_ANSWER = r"`report` (is meant to only be called|cannot be used outside)"
 
 
 def with_inner(optimizers: Sequence[Optimizer]) -> set[Optimizer]:
-    """These, and those that they wrap."""
+    """The optimizers, and any that they wrap."""
     return {each for each in _reachable(optimizers) if isinstance(each, Optimizer)}
 
 
@@ -88,7 +88,7 @@ class Locals:
         self._marks = {name: (value, self._mark(value)) for name, value in found.items()}
 
     def check(self) -> None:
-        """Says which have changed, since a resumed trial would lose that."""
+        """Warns of each variable whose state has changed, since a resumed trial would lose it."""
         for name, (value, mark) in list(self._marks.items()):
             if self._mark(value) == mark:
                 continue

@@ -106,7 +106,8 @@ class TrainingLoader(_Loader):
         if (token := loop.begin_pass()) is None:
             yield from self._whole()
             return
-        self._trained_in, self._was_whole = {frame.f_code for frame, _ in user_frames()}, False
+        self._trained_in = {frame.f_code for frame, _ in user_frames()}
+        self._was_whole = False
         try:
             while (local := loop.next_batch(token)) is not None:
                 yield local.batch
@@ -114,14 +115,17 @@ class TrainingLoader(_Loader):
             loop.end_pass(token)
 
     def _whole(self) -> Iterator[Any]:
-        loop, measured_in, self._measured_in = self._loop, self._measured_in, None
+        loop = self._loop
+        measured_in = self._measured_in
+        self._measured_in = None
         if any(frame is measured_in for frame, _ in user_frames()):
             raise mistake(
                 "len(loader.dataset) was this rank's part of the training pass, but this further "
                 "pass reads all samples. Take the length after it, or score the training data "
                 "through trial.prepare_eval(DataLoader(...))."
             )
-        self._was_whole, began = True, (loop.is_open, loop.prepared.state.position.epoch)
+        self._was_whole = True
+        began = (loop.is_open, loop.prepared.state.position.epoch)
         try:
             for batch in self._original:
                 is_kept = began != (loop.is_open, loop.prepared.state.position.epoch)
@@ -177,11 +181,14 @@ class EvaluationLoader(_Loader):
         return min(whole, int(-(-self._limit // self._original.batch_size)))
 
     def __iter__(self) -> Iterator[Any]:
-        loop, counts, start = self._loop, self._loop.reports.counts, time.perf_counter()
+        loop = self._loop
+        counts = self._loop.reports.counts
+        start = time.perf_counter()
         self._comm.at("an evaluation loop")
         loop.prepared.share_buffers()
         counts.begin_evaluation(id(self))
-        seed, rank = loop.prepared.state.seed, self._comm.rank if self._is_cut else 0
+        seed = loop.prepared.state.seed
+        rank = self._comm.rank if self._is_cut else 0
         try:
             with isolated_rng():
                 for index, local in enumerate(self._loader.read(0, Cursor())):

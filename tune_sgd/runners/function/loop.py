@@ -90,7 +90,8 @@ class FunctionLoop:
         #: Whether the function has left the loop before its end.
         self.was_left = False
         #: Set by the loaders while they are read.
-        self.is_evaluating = self.reads_whole = False
+        self.is_evaluating = False
+        self.reads_whole = False
         self._state = run.state
         self._comm = run.comm
         self._hooks = hooks
@@ -119,7 +120,8 @@ class FunctionLoop:
         with self._running():
             while self._goes_on():
                 self._hooks.offer_pause()
-                self.in_epoch, self.is_evaluating = True, False
+                self.in_epoch = True
+                self.is_evaluating = False
                 self._hooks.begin_epoch()
                 self._seed_alike("epoch", self._state.position.epoch)
                 yield self._state.position.epoch
@@ -136,7 +138,8 @@ class FunctionLoop:
             while self._goes_on():
                 if not self.gradients.are_unapplied:
                     self._hooks.offer_pause()
-                step, self.is_evaluating = self._state.position.global_step, False
+                step = self._state.position.global_step
+                self.is_evaluating = False
                 if cycles:
                     while (local := self._draw()) is None:
                         self._finish_batch()
@@ -147,7 +150,7 @@ class FunctionLoop:
                 self._end_step()
 
     def leave(self) -> None:
-        """Waits for no rank, since an error on this one alone may be what ends the loop."""
+        """Ends the loop. It waits for no rank, since only this one may have had an error."""
         if not self.is_open:
             return
         self.was_left |= self.in_epoch or self._in_step
@@ -196,7 +199,7 @@ class FunctionLoop:
         return self._draw()
 
     def end_pass(self, token: object) -> None:
-        """Waits for no rank, as `leave`."""
+        """Ends a pass over the training loader. As `leave`, it waits for no rank."""
         if token is self._epoch.token:
             self._finish_batch()
             self._epoch.token = None
@@ -210,7 +213,8 @@ class FunctionLoop:
         strategy = self.prepared.strategy
         strategy.after_update = self._after_update(strategy.after_update)
         self._make_batches()
-        self.is_open, self._thread = True, threading.get_ident()
+        self.is_open = True
+        self._thread = threading.get_ident()
         self._optimizers = guards.with_inner(strategy.optimizers)
         self._open.enter_context(
             self.run.watcher.watching(self._backward, lambda: self.batch is not None)
@@ -223,7 +227,8 @@ class FunctionLoop:
             self.leave()
 
     def _make_batches(self) -> None:
-        comm, strategy = self._comm, self.prepared.strategy
+        comm = self._comm
+        strategy = self.prepared.strategy
         if self.prepared.loader is None:
             if strategy.optimizers and comm.size > 1 and not comm.rank:
                 warn(guards.UNUSED_LOADER if self.unit == "epoch" else guards.OWN_BATCHES)
@@ -239,7 +244,8 @@ class FunctionLoop:
 
     def _draw(self) -> LocalBatch | None:
         assert self.batches is not None
-        self.is_evaluating = self.reads_whole = False
+        self.is_evaluating = False
+        self.reads_whole = False
         return self.batches.next(is_step=self._cycles or self.unit == "epoch")
 
     def _finish_batch(self) -> None:
@@ -263,7 +269,8 @@ class FunctionLoop:
     def _end_epoch(self) -> None:
         self._finish_batch()
         self._state.position.end_epoch()
-        self.in_epoch, self._epoch = False, _Epoch()
+        self.in_epoch = False
+        self._epoch = _Epoch()
         if self.batches:
             self.batches.reopen()
 

@@ -82,7 +82,7 @@ class Prepared:
         self.is_built = True
 
     def share_buffers(self) -> None:
-        """Collective."""
+        """Collective. Gives every rank the buffers of rank 0, such as BatchNorm's statistics."""
         if self.is_built:
             self.strategy.buffers.share(self.comm)
         else:

@@ -30,7 +30,8 @@ class Counts:
 
     def add_training(self, samples: int) -> None:
         self.trained = self.trained[0] + 1, self.trained[1] + samples
-        self.evaluated, self.declared = {}, None
+        self.evaluated = {}
+        self.declared = None
 
     @property
     def evaluation_weight(self) -> float:
@@ -38,14 +39,18 @@ class Counts:
 
     def begin_evaluation(self, loader: int) -> None:
         if self.is_reported:
-            self.evaluated, self.declared, self.is_reported = {}, None, False
+            self.evaluated = {}
+            self.declared = None
+            self.is_reported = False
         self.evaluated[loader] = 0
 
     def trained_for(self, key: str) -> int:
         """The training samples since `key` was last asked for."""
         start, end = self.marks.get(key, ((0, 0), (0, 0)))
         if end != self.trained:
-            start, end = self.marks[key] = end, self.trained
+            start = end
+            end = self.trained
+            self.marks[key] = start, end
         return end[1] - start[1]
 
 
@@ -63,7 +68,8 @@ class Reports:
 
     def add(self, metrics: Mapping[Any, Any], loss_is_weighted: bool) -> dict[str, Any]:
         """Collective. Returns the metrics, reduced."""
-        values, counts = _checked(metrics), self.counts
+        values = _checked(metrics)
+        counts = self.counts
         evaluated = counts.evaluation_weight
         own = {
             key: (value, counts.trained_for(key) if key.startswith("train") else evaluated)
@@ -87,14 +93,16 @@ class Reports:
         if loss_is_weighted:
             self._check_training_losses(ranks)
         reduced = {key: self._reduced(key, [rank[key] for rank in ranks]) for key in own}
-        self._latest, counts.is_reported = [*own.values()], True
+        self._latest = [*own.values()]
+        counts.is_reported = True
         # A copy, since the caller may change what it is given.
         self.pending.update(plain(reduced))
         return reduced
 
     def reduce(self, metric: Any) -> Any:
         """Collective. A plateau scheduler's argument, as a report of it gives or would give it."""
-        value, counts = float(plain(metric)), self.counts
+        value = float(plain(metric))
+        counts = self.counts
         trained = counts.trained_for(" scheduler")
         reported = [weight for other, weight in self._latest if other == value]
         own = value, reported[0] if reported else counts.evaluation_weight or trained

@@ -26,6 +26,8 @@ def _check_worst(name: str, value: Any) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class FunctionSettings(TrialSettings, PoolSettings, RunSettings):
+    """What `tune_sgd.as_trainable` takes."""
+
     runner = "tune_sgd.runners.function.runner:FunctionRunner"
     has_flat_names = False
 

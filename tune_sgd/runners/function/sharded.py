@@ -18,5 +18,6 @@ class ShardedLoopStrategy(FSDPStrategy, AfterBackwardStrategy):
 
     def _serve(self) -> ServingCommunicator:
         assert self.comm.group is not None
-        self.comm.group = server = ServingCommunicator(self.comm.group)
+        server = ServingCommunicator(self.comm.group)
+        self.comm.group = server
         return server

@@ -20,6 +20,8 @@ class _Kept(NamedTuple):
 
 
 class MetricAccumulator:
+    """One rank's running totals. Values stay on the device until many can be read at once."""
+
     def __init__(self, reductions: Mapping[str, str], prefix: str, skip_overflows: bool) -> None:
         """`skip_overflows` leaves out losses that are not finite, as a loss scaler does."""
         for key, reduction in reductions.items():
@@ -77,7 +79,8 @@ class MetricAccumulator:
             return kept.kind(numbers[kept.place]) if isinstance(kept, _Kept) else plain(kept)
 
         for key, value, weight, batch in self._pending:
-            value, weight = read(value), checked_weight(read(weight))
+            value = read(value)
+            weight = checked_weight(read(weight))
             if self._skip_overflows and key in _LOSS_KEYS and is_number(value):
                 weight = weight if math.isfinite(value) else 0
             if key not in self._totals:
@@ -85,4 +88,5 @@ class MetricAccumulator:
                 full_name = name if name.startswith(self._prefix) else self._prefix + name
                 self._totals[key] = Total(declared(self._reductions, full_name, "mean"), key=name)
             self._totals[key].add(value, weight, batch)
-        self._pending, self._used = [], 0
+        self._pending = []
+        self._used = 0

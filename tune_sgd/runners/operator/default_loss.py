@@ -18,6 +18,8 @@ _IGNORED = -100
 
 
 class Prediction(NamedTuple):
+    """A batch's scores and targets, from which validation counts the right answers."""
+
     output: Any
     target: Any
 

@@ -30,7 +30,7 @@ from tune_sgd.utils.seeding import derive_seed, seed_all
 
 
 class OperatorLoop:
-    """`train`, `validate` and `iterate` are collective."""
+    """One rank's operator and loaders. All its public methods are collective."""
 
     def __init__(
         self, operator: TrainingOperator, train: ShardedLoader, validation: ShardedLoader | None
@@ -140,7 +140,7 @@ class OperatorLoop:
 
     @contextmanager
     def _watching(self, steps: TrainingSteps) -> Iterator[None]:
-        """Around an operator's own steps."""
+        """Checks the backward passes and updates of an operator that makes its own steps."""
         strategy = self._strategy
         needs_step = [
             *["max_grad_norm"] * (strategy.settings.max_grad_norm is not None),
@@ -162,7 +162,8 @@ class OperatorLoop:
     def _run(
         self, hook: Callable[..., Any], steps: Steps, info: Mapping[str, Any], training: bool
     ) -> dict[str, Any]:
-        state, comm = self.state, self._strategy.comm
+        state = self.state
+        comm = self._strategy.comm
         state.modes.set(training)
         # For what a loop draws before its first batch.
         rank = comm.rank if state.virtual is None else 0

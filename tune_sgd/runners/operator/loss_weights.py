@@ -9,9 +9,9 @@ from tune_sgd.data.batches import count_samples, slice_batch
 from tune_sgd.data.splitting import even_parts
 from tune_sgd.errors import SettingsError
 from tune_sgd.runners.operator import default_loss
+from tune_sgd.runners.operator.state import OperatorState, Step
 from tune_sgd.training.loss_check import LossCheck
 from tune_sgd.training.optimizer_state import is_stock
-from tune_sgd.training.state import Step, TrainState
 
 #: How the ranks learn each other's weights. "samples": they are the sample counts, which all know.
 #: "shared": by an all-gather in each step. "checked": each rank checks that its own is its count.
@@ -25,8 +25,14 @@ class _Operator(Protocol):
 
 
 class LossWeights:
+    """Finds what an operator's loss is a mean over: samples, targets, or its `loss_weight`."""
+
     def __init__(
-        self, operator: _Operator, state: TrainState, overridden: set[str], micro_size: int | None
+        self,
+        operator: _Operator,
+        state: OperatorState,
+        overridden: set[str],
+        micro_size: int | None,
     ) -> None:
         """`overridden` names the hooks that the operator overrides."""
         self.micro_batch_size = micro_size
@@ -47,7 +53,8 @@ class LossWeights:
 
     def begin_training(self) -> None:
         """Turns the check on if the batch is split, and the loss is neither known nor declared."""
-        criterion, self._class_weights = self._operator.criterion, (None, 0, None)
+        criterion = self._operator.criterion
+        self._class_weights = (None, 0, None)
         is_known = is_stock(criterion) and criterion is not self.fallback_criterion
         is_split = self._state.is_split or self.micro_batch_size
         is_unsure = self._own_loss or self._own_steps or not is_known
@@ -68,7 +75,8 @@ class LossWeights:
             return "shared"
         if whole_data is None:
             # Under virtual_workers, the back end must not decide whether a run is refused.
-            comm, is_virtual = self._state.strategy.comm, self._state.virtual is not None
+            comm = self._state.strategy.comm
+            is_virtual = self._state.virtual is not None
             is_cheap = comm.device.type == "cpu" if is_virtual else comm.backend == "shm"
             return "shared" if is_cheap else "checked"
         if default_loss.has_ignored_targets(whole_data):
@@ -99,7 +107,9 @@ class LossWeights:
         """The parts to forward one by one, each with its fraction of the batch's loss."""
         if (most := self.micro_batch_size) is None:
             return [(batch, 1.0)]
-        size, strategy, step = self._size_of(batch), self._state.strategy, self._state.step
+        size = self._size_of(batch)
+        strategy = self._state.strategy
+        step = self._state.step
         count = math.ceil(size / most)
         if training and self.are_parts_collective:
             sizes = strategy.comm.gather(size)
@@ -109,7 +119,8 @@ class LossWeights:
         if count <= 1:
             return [(batch, 1.0)]
         ranges = even_parts(size, count)
-        parts = counted = [slice_batch(batch, each, size) for each in ranges]
+        parts = [slice_batch(batch, each, size) for each in ranges]
+        counted = parts
         by_samples = self.weighing(batch) == "samples"
         is_as_loaded = batch is step.batch and not (self._own_weight or self._own_steps)
         if is_as_loaded and not by_samples and step.on_host is not batch:
@@ -121,7 +132,8 @@ class LossWeights:
     def _target_count(self, batch: Any) -> default_loss.TargetCount | None:
         if self._own_loss:
             return None
-        criterion, model = self._operator.criterion, self._state.strategy.models[0]
+        criterion = self._operator.criterion
+        model = self._state.strategy.models[0]
         given = None if criterion is self.fallback_criterion else criterion
         return default_loss.target_count(given, model, batch)
 

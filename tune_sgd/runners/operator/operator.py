@@ -17,9 +17,8 @@ from tune_sgd.runners.operator import default_loss
 from tune_sgd.runners.operator.accumulator import MetricAccumulator
 from tune_sgd.runners.operator.default_loss import Prediction
 from tune_sgd.runners.operator.loss_weights import LossWeights
+from tune_sgd.runners.operator.state import OperatorState, Step, VirtualBatch, own_step_error
 from tune_sgd.settings.checks import accepts
-from tune_sgd.training.state import Step, TrainState
-from tune_sgd.training.virtual_ranks import VirtualBatch, own_step_error
 from tune_sgd.utils.metrics import checked_metrics, merge_totals, prefixed
 
 
@@ -27,7 +26,7 @@ from tune_sgd.utils.metrics import checked_metrics, merge_totals, prefixed
 class OperatorContext:
     """All that the default hooks need, in one attribute, so that no name of a subclass clashes."""
 
-    state: TrainState
+    state: OperatorState
     weights: LossWeights
     #: What the last accuracy was a mean over: tokens, if the targets are sequences.
     answers: Any = None
@@ -86,7 +85,8 @@ class TrainingOperator:
 
         Ranks may call it a different number of times, so it must hold no collective.
         """
-        context, criterion = self._tune_sgd, self.criterion
+        context = self._tune_sgd
+        criterion = self.criterion
         if isinstance(batch, VirtualBatch):
             raise own_step_error()
         is_split = context.state.is_split or context.weights.micro_batch_size
@@ -122,7 +122,8 @@ class TrainingOperator:
 
         A rank with no share of a batch skips it, so this must hold no collective.
         """
-        context, counts = self._tune_sgd, []
+        context = self._tune_sgd
+        counts: list[Any] = []
         metrics: dict[str, Any] = {"loss": 0.0}
         for part, fraction in context.weights.micro_batches(batch):
             loss, prediction = _loss_and_prediction(self, part, fraction)
@@ -232,7 +233,7 @@ def overridden_hooks(kind: type[TrainingOperator]) -> set[str]:
 
 
 def inference_models(operator: TrainingOperator) -> list[nn.Module]:
-    # On the class, since an operator may have an attribute of this name.
+    # On the class, since an operator may keep a model in an attribute of this name.
     hook = type(operator).inference_model
     is_hook = inspect.isfunction(hook) and accepts(hook, 1)
     given = hook(operator) if is_hook else operator.models
@@ -250,7 +251,8 @@ def _run_batches(
     prefix: str,
 ) -> dict[str, Any]:
     """Calls `hook` on each batch, and reduces its metrics over batches and ranks."""
-    context, training = operator._tune_sgd, prefix == "train_"
+    context = operator._tune_sgd
+    training = prefix == "train_"
     state = context.state
     skip_overflows = training and state.strategy.precision.scales_loss
     # One for each rank that this replica runs, so that they merge as real ranks' would.
@@ -258,7 +260,9 @@ def _run_batches(
         lambda: MetricAccumulator(operator.reductions, prefix, skip_overflows)
     )
     for count, batch in enumerate(iterator):
-        step, context.answers, rank = state.step, None, state.rank_and_size[0]
+        step = state.step
+        context.answers = None
+        rank = state.rank_and_size[0]
         if step.ordinal != count and batch is not step.batch:
             # The user's loop has read ahead, so the current step is another batch's.
             size = count_samples(batch)
@@ -275,7 +279,8 @@ def _run_batches(
 def _take_turns(operator: TrainingOperator, batch: Any) -> torch.Tensor:
     """Accumulates the gradients of this replica's virtual ranks, and returns their loss."""
     state = operator._tune_sgd.state
-    whole, total = state.step, 0.0
+    whole = state.step
+    total = 0.0
     if not isinstance(batch, VirtualBatch) or batch is not whole.batch:
         raise own_step_error()
     # Turns that count for nothing go first, so that their gradients, maybe NaN, can be wiped. They
@@ -318,7 +323,8 @@ def _forward_backward(
         strategy.backward(loss, last=exchanges and index == len(parts) - 1)
         total = total + loss.detach() if fraction else total
     for _ in range(padding):
-        share, strategy.share = strategy.share, 0.0
+        share = strategy.share
+        strategy.share = 0.0
         with strategy.buffers.kept():
             # A weight penalty's gradient reaches the shards directly, whatever the share.
             strategy.backward(0 * operator.compute_loss(parts[0][0]))
@@ -346,8 +352,11 @@ def _loss(
 def _loss_and_prediction(
     operator: TrainingOperator, batch: Any, fraction: float
 ) -> tuple[torch.Tensor, Prediction | None]:
-    context, criterion, watch = operator._tune_sgd, operator.criterion, None
-    context.predictions = seen = []
+    context = operator._tune_sgd
+    criterion = operator.criterion
+    watch = None
+    seen: list[Prediction] = []
+    context.predictions = seen
     own_loss = type(operator).compute_loss is not TrainingOperator.compute_loss
     if own_loss and isinstance(criterion, default_loss.CLASS_LOSSES):
         # Whatever the user's forward pass is, a class loss is given the scores and the classes.

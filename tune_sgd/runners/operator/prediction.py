@@ -20,6 +20,8 @@ CHUNK_BYTES = 32 << 20
 
 
 class Chunk(NamedTuple):
+    """What one call of `predict` brings back from a rank."""
+
     #: For each global batch, this rank's outputs: one for each micro-batch.
     outputs: list[list[Any]]
     #: Where the next chunk begins. None at the data's end.
@@ -27,9 +29,12 @@ class Chunk(NamedTuple):
 
 
 class Predictions:
+    """One pass of `predict` over a loader, which stays open between chunks."""
+
     def __init__(self, operator: TrainingOperator, loader: ShardedLoader, cursor: Cursor) -> None:
         self.cursor: Cursor | None = cursor
-        self._operator, self._loader = operator, loader
+        self._operator = operator
+        self._loader = loader
         self._batches: Iterator[LocalBatch] = loader.read(0, cursor)
 
     def next_chunk(self, most_bytes: int) -> Chunk:
@@ -38,7 +43,8 @@ class Predictions:
             return self._next_chunk(most_bytes)
 
     def _next_chunk(self, most_bytes: int) -> Chunk:
-        state, size = self._operator._tune_sgd.state, 0
+        state = self._operator._tune_sgd.state
+        size = 0
         outputs: list[list[Any]] = []
         comm = state.strategy.comm
         state.modes.set(False)

@@ -28,15 +28,16 @@ from tune_sgd.runners.operator.operator import (
 )
 from tune_sgd.runners.operator.prediction import Predictions
 from tune_sgd.runners.operator.settings import OperatorSettings
+from tune_sgd.runners.operator.state import OperatorState
+from tune_sgd.runners.operator.virtual_ranks import VirtualRanks
 from tune_sgd.settings.checks import check_virtual_workers
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.strategies.sync_batch_norm import SyncBatchNorms
 from tune_sgd.training.batch_cursor import smallest_batch
 from tune_sgd.training.results import ResultBuilder
-from tune_sgd.training.state import FIELDS, TrainState
+from tune_sgd.training.state import FIELDS
 from tune_sgd.training.switches import forget_compiled_code
-from tune_sgd.training.virtual_ranks import VirtualRanks
 from tune_sgd.utils import dtensors
 from tune_sgd.utils.seeding import derive_seed, seed_all
 from tune_sgd.utils.serialization import Serialized
@@ -53,7 +54,7 @@ class OperatorRunner(Runner[OperatorSettings]):
         super().__init__(comm)
         self._cache = WarmCache()
         self._data: Data | None = None
-        #: Of a `predict` that has further chunks.
+        #: The open pass of a `predict` that has further chunks.
         self._predictions: Predictions | None = None
 
     def set_up(self, spec: RunSpec[OperatorSettings], state: dict[str, Any] | None) -> None:
@@ -75,7 +76,7 @@ class OperatorRunner(Runner[OperatorSettings]):
         return state and state | {"inference": inference}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """If it fails, the run stays as it was."""
+        """If loading fails, the run stays as it was."""
         loop = self.loop
         # The seed may have shaped more than the weights, and the user's code cannot be undone.
         has_state = "load_state_dict" in overridden_hooks(type(loop.operator))
@@ -95,7 +96,8 @@ class OperatorRunner(Runner[OperatorSettings]):
         _load(loop, state)
         if loop is not self.loop:
             self.detach()
-            self.loop, self.strategy = loop, loop.state.strategy
+            self.loop = loop
+            self.strategy = loop.state.strategy
             # The old run is full of cycles, and would keep a second copy of the model.
             gc.collect()
 
@@ -141,7 +143,8 @@ class OperatorRunner(Runner[OperatorSettings]):
 
     def predict(self, data: Serialized, cursor: Cursor, most_bytes: int) -> bytes:
         """The `Chunk` from `cursor` on, pickled. After a recovery it opens the data again."""
-        predictions, self._predictions = self._predictions, None
+        predictions = self._predictions
+        self._predictions = None
         if predictions is None or predictions.cursor != cursor:
             loader = self._loader_for(data, "prediction")
             predictions = Predictions(self.loop.operator, loader, cursor)
@@ -157,7 +160,8 @@ class OperatorRunner(Runner[OperatorSettings]):
 
     def model_recipe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """On rank 0, a checkpoint's fields for the models, and the config that built them."""
-        state, wanted = self.loop.state, self.comm.rank == 0
+        state = self.loop.state
+        wanted = self.comm.rank == 0
         assert self._data is not None
         takes_part = wanted or state.strategy.is_sharded
         fields = {"models": state.strategy.model_states(takes_part), "seed": state.seed}
@@ -168,8 +172,9 @@ class OperatorRunner(Runner[OperatorSettings]):
         return fields, self._data.add_to(self._spec.load_config(), copied=True) if wanted else {}
 
     def _inference_weights(self, wanted: bool) -> list[dict[str, Any]]:
-        """Empty if the models for inference are the trained ones."""
-        models, trained = inference_models(self.loop.operator), self.loop.operator.models
+        """The weights of `inference_model`, or none if that is the trained model."""
+        models = inference_models(self.loop.operator)
+        trained = self.loop.operator.models
         is_own = wanted and models != trained
         return self.loop.state.strategy.states_of_copies(models, trained) if is_own else []
 
@@ -196,7 +201,7 @@ class OperatorRunner(Runner[OperatorSettings]):
             code, config, self.comm, settings, self.timeline, user_steps, settings.checkpoint_frozen
         )
         results = ResultBuilder(self._spec.trial, self.comm.rank)
-        state = TrainState(components.strategy, given_config, seed, results)
+        state = OperatorState(components.strategy, given_config, seed, results)
         state.schedulers += components.schedulers
         criterion = components.criterion
         comm = state.strategy.comm

@@ -29,6 +29,8 @@ def _check_operator_class(name: str, value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Creators:
+    """The user's functions that build a run from its config."""
+
     model_creator: Creator | None = setting(None, function_of("config"), code=True, required=True)
     """``f(config)``: a module, or a list or tuple of them."""
     data_creator: Creator | None = setting(

@@ -9,19 +9,18 @@ from tune_sgd.data.loader import ShardedLoader
 from tune_sgd.data.splitting import Cursor, LocalBatch
 from tune_sgd.errors import SettingsError
 from tune_sgd.runners.operator.loss_weights import LossWeights, Weighing
+from tune_sgd.runners.operator.state import OperatorState, Step, VirtualBatch, own_step_error
 from tune_sgd.runners.operator.user_steps import UserSteps
 from tune_sgd.strategies.replication import Copies
 from tune_sgd.strategies.sync_batch_norm import SyncBatchNorms
 from tune_sgd.training.batch_cursor import BatchCursor
-from tune_sgd.training.state import Step, TrainState
-from tune_sgd.training.virtual_ranks import VirtualBatch, own_step_error
 from tune_sgd.utils.seeding import derive_seed, rng_fingerprint, seed_all
 
 
 class Steps:
     """What the iterators for training and for validation share."""
 
-    def __init__(self, state: TrainState, loader: ShardedLoader, weights: LossWeights) -> None:
+    def __init__(self, state: OperatorState, loader: ShardedLoader, weights: LossWeights) -> None:
         self._state = state
         self._strategy = state.strategy
         self._comm = state.strategy.comm
@@ -65,7 +64,11 @@ class TrainingSteps(Steps):
     """The batches of one call of `train`: `num_steps` of them, or the rest of the epoch."""
 
     def __init__(
-        self, state: TrainState, loader: ShardedLoader, weights: LossWeights, num_steps: int | None
+        self,
+        state: OperatorState,
+        loader: ShardedLoader,
+        weights: LossWeights,
+        num_steps: int | None,
     ) -> None:
         super().__init__(state, loader, weights)
         self.length = num_steps or loader.count(state.position.epoch, state.position.cursor) or None
@@ -190,7 +193,8 @@ class VirtualTrainingSteps(TrainingSteps):
             self._state.seed_step(0)
 
     def _make_current(self, local: LocalBatch, batch_idx: int, is_shared: bool = False) -> Step:
-        state, steps = self._state, {}
+        state = self._state
+        steps = {}
         assert state.virtual is not None
         state.virtual.begin_step()
         for rank, part in self._loader.parts_of(local):
@@ -211,7 +215,11 @@ class ValidationSteps(Steps):
     """This rank's part of the first `num_steps` batches, or of all."""
 
     def __init__(
-        self, state: TrainState, loader: ShardedLoader, weights: LossWeights, num_steps: int | None
+        self,
+        state: OperatorState,
+        loader: ShardedLoader,
+        weights: LossWeights,
+        num_steps: int | None,
     ) -> None:
         super().__init__(state, loader, weights)
         self.length = loader.count_shares(num_steps)
@@ -225,7 +233,9 @@ class ValidationSteps(Steps):
 
     def _rewind(self) -> None:
         self._batches = enumerate(itertools.islice(self._loader.read(0, Cursor()), self._num_steps))
-        self._is_used_up, self.batches, self.samples = False, 0, 0
+        self._is_used_up = False
+        self.batches = 0
+        self.samples = 0
         #: Of the current batch, the parts that are left, each with its place and its rank.
         self._parts: collections.deque[tuple[int, int, LocalBatch]] = collections.deque()
 

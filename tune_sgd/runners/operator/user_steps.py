@@ -8,16 +8,16 @@ import torch
 from tune_sgd.data.batches import first_tensor
 from tune_sgd.errors import SettingsError
 from tune_sgd.runners.operator.loss_weights import LossWeights
+from tune_sgd.runners.operator.state import OperatorState
 from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.training.backward_calls import Backward
 from tune_sgd.training.backward_watcher import BackwardWatcher
-from tune_sgd.training.state import TrainState
 
 
 class UserSteps:
     """Checks the backward passes of one call of `train`. The iterator calls `end_step`."""
 
-    def __init__(self, state: TrainState, weights: LossWeights, batches_are_fresh: bool) -> None:
+    def __init__(self, state: OperatorState, weights: LossWeights, batches_are_fresh: bool) -> None:
         """`batches_are_fresh` is False if the dataset itself may keep the batches alive."""
         self._state = state
         self._strategy = state.strategy

@@ -41,8 +41,11 @@ class StepwiseRunner(Runner[StepwiseSettings]):
     state: TrainState
 
     def set_up(self, spec: RunSpec[StepwiseSettings], state: dict[str, Any] | None) -> None:
-        code, config, comm = dict(spec.load_code()), spec.load_config(), self.comm
-        self._spec, given_config = spec, split_config(config)
+        code = dict(spec.load_code())
+        config = spec.load_config()
+        comm = self.comm
+        self._spec = spec
+        given_config = split_config(config)
         self._place = divmod(comm.rank, spec.settings.devices_per_worker)
         creator = code["model_creator"]
         code["model_creator"] = lambda _: creator(*self._place)
@@ -73,7 +76,8 @@ class StepwiseRunner(Runner[StepwiseSettings]):
         try:
             self.set_up(self._spec, state)
         except CheckpointError:
-            self.state, self.strategy = before, before.strategy
+            self.state = before
+            self.strategy = before.strategy
             raise
 
     def _load(self, state: dict[str, Any]) -> None:
@@ -87,7 +91,9 @@ class StepwiseRunner(Runner[StepwiseSettings]):
         vars(self).pop("state", None)
 
     def step(self, pickled_batch: bytes | None, fetch_stats: bool) -> dict[str, Any] | None:
-        strategy, position, comm = self.state.strategy, self.state.position, self.comm
+        strategy = self.state.strategy
+        position = self.state.position
+        comm = self.comm
         with self.timeline.span("data"):
             args, kwargs, share = self._local_batch(pickled_batch)
         self.state.seed_step(comm.rank)
@@ -119,8 +125,10 @@ class StepwiseRunner(Runner[StepwiseSettings]):
     def call_with_worker(self, function: Serialized) -> bytes | None:
         if self._place[1]:
             return None
-        model, optimizer = self.state.strategy.models[0], self.state.strategy.optimizers[0]
-        view, call = WorkerView(self._place[0], self.comm.device, model, optimizer), function.load()
+        model = self.state.strategy.models[0]
+        optimizer = self.state.strategy.optimizers[0]
+        view = WorkerView(self._place[0], self.comm.device, model, optimizer)
+        call = function.load()
         return function.dumps(call(view) if accepts(call, 1) else call())
 
     def _forward_backward(self, args: Any, kwargs: Mapping[str, Any]) -> torch.Tensor:
