@@ -19,7 +19,7 @@ from tests.conftest import ROOT
 from tests.function import scripts
 from tests.sweeps import killed
 from tests.trial import released_function, released_sweep
-from tune_sgd import load_experiment, load_model
+from tune_sgd import SettingsError, load_experiment, load_model
 
 DOCUMENTED = """
     CheckpointError DistributedSGD PopulationBasedTraining PyTorchTrainable PyTorchTrainer
@@ -70,7 +70,7 @@ def test_every_class_that_a_stored_experiment_names_is_found(sample, tmp_path):
 def test_a_functions_interrupted_sweep_is_finished(small_ray, tmp_path, front):
     unpacked("function_sweeps_history_2.tar.gz", tmp_path)
     if front == "sweep":
-        released_function.by_sweep(tmp_path, force_resume=True, keep=None)
+        released_function.by_sweep(tmp_path, keep=None)
     else:
         released_function.by_tune(tmp_path, resume="AUTO")
     # Under plain Tune, the history also keeps the row that the kill left without a checkpoint.
@@ -98,8 +98,7 @@ def test_a_functions_stored_checkpoint_resumes_inside_its_epoch(trials):
 def test_a_stored_killed_sweep_is_finished(small_ray, tmp_path):
     unpacked("killed_sweep_ledger_1.tar.gz", tmp_path)
     assert len(load_experiment(tmp_path / "sweep").history) == 4
-    # The trainable's checksum is of bytecode, which another Python compiles differently.
-    options = {"num_samples": 1, "max_iterations": 4, "force_resume": True}
+    options = {"num_samples": 1, "max_iterations": 4}
     resumed, unbroken = (killed.run(tmp_path / name, **options) for name in ("sweep", "new"))
     losses = resumed.history["val_loss"].tolist()
     assert len(losses) == 4
@@ -107,6 +106,14 @@ def test_a_stored_killed_sweep_is_finished(small_ray, tmp_path):
     if torch.dropout(torch.ones(32), 0.1, True).eq(0).nonzero().flatten().tolist() != [20, 21, 27]:
         pytest.skip("This torch draws other dropout masks than the one that wrote the sample")
     assert losses == pytest.approx(unbroken.history["val_loss"].tolist(), rel=1e-4)
+
+
+def test_a_stored_sweep_is_guarded_once_it_has_been_resumed(small_ray, tmp_path, monkeypatch):
+    unpacked("killed_sweep_ledger_1.tar.gz", tmp_path)
+    killed.run(tmp_path / "sweep", num_samples=1, max_iterations=1)
+    monkeypatch.setitem(toys.REGRESSION, "model_creator", lambda config: torch.nn.Linear(1, 1))
+    with pytest.raises(SettingsError, match="model_creator changed"):
+        killed.run(tmp_path / "sweep", num_samples=1, max_iterations=1)
 
 
 def test_an_interrupted_pbt_sweep_of_the_first_release_is_finished(small_ray, tmp_path):

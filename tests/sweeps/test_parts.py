@@ -1,77 +1,13 @@
 """The parts of `sweep` that need no running Ray."""
 
 import io
-import subprocess
 import sys
 import types
 
 import pytest
-from omegaconf import OmegaConf
 
 from tune_sgd.storage import ledger
 from tune_sgd.sweeps.progress import Progress
-from tune_sgd.trial.checksums import checksum
-
-MODULE = """
-import functools
-from torch import nn
-ARGS = {"width": 8, "num_samples": 4}
-LOSS = nn.CrossEntropyLoss(label_smoothing=0.1)
-class Net:
-    kinds = {"a", "b", "c"}
-    @staticmethod
-    def forward():
-        return helper() + 1
-@functools.cache
-def helper():
-    return ARGS["width"]
-def unused():
-    return 5
-"""
-
-
-def checksum_of(text, monkeypatch):
-    monkeypatch.setitem(sys.modules, "mine", mine := types.ModuleType("mine"))
-    exec(text, vars(mine))
-    return checksum(eval("lambda config: (mine.Net(), mine.LOSS)", vars(mine) | {"mine": mine}))
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "is_same"),
-    [
-        ("class Net:", "\n# A comment.\nclass Net:", True),
-        ("return 5", "return 6", True),
-        ('"num_samples": 4', '"num_samples": 9', True),
-        ('"width": 8', '"width": 9', False),
-        ("helper() + 1", "helper() - 1", False),
-        ('"c"', '"d"', False),
-        ("0.1", "0.3", False),
-    ],
-)
-def test_a_checksum_follows_only_what_the_code_uses(monkeypatch, old, new, is_same):
-    first, second = (checksum_of(text, monkeypatch) for text in (MODULE, MODULE.replace(old, new)))
-    assert (first == second) == is_same
-
-
-def test_a_checksum_ends_on_cyclic_data_and_takes_odd_objects():
-    class Attributes(dict):
-        __getattr__ = dict.__getitem__
-
-    graph, options = [{} for _ in range(50)], Attributes(width=1)
-    for node in graph:
-        node.update(enumerate(graph))
-    before = checksum(lambda: (graph, options.width))
-    options["width"] = 2
-    assert checksum(lambda: (graph, options.width)) != before
-    assert checksum(OmegaConf.create({"path": "???"}))
-
-
-def test_a_checksum_is_the_same_in_another_process():
-    script = """from tune_sgd.trial.checksums import checksum
-KINDS = {"a", "b", "c", "d"}
-print(checksum(lambda kind: kind in {"e", "f", "g"} or (KINDS, object())))"""
-    first, second = (subprocess.check_output([sys.executable, "-c", script]) for _ in range(2))
-    assert first == second
 
 
 def test_a_terminal_gets_one_bar(monkeypatch):

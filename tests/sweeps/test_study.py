@@ -1,8 +1,10 @@
 """A sweep's policy, with the tests in Tune's place. No process is started."""
 
 import json
+import re
 import shutil
 
+import numpy as np
 import pytest
 from ray import tune
 from ray.tune.search import Searcher
@@ -233,6 +235,34 @@ def test_a_searcher_that_has_run_out_is_not_asked_again(call):
     options = {"space": {}, "num_samples": 5, "max_iterations": 1}
     assert finish(call(search=Counting(most=2), **options)) == [(1, 1), (2, 1)]
     assert not call(search=Counting(), **options).has_more
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        (lambda n: tune.choice([lambda: n]), r"space\['act'\] changed"),
+        (
+            lambda n: tune.grid_search([np.arange(20_000) * (np.arange(20_000) != 99 + n)]),
+            "changed",
+        ),
+        (lambda n: tune.sample_from(lambda _: n), "act was sample_from"),
+    ],
+)
+def test_code_and_data_in_the_space_are_guarded(call, option, message):
+    finish(call(space={"x": 1, "act": option(1)}))
+    assert not call(space={"x": 1, "act": option(1)}).has_more
+    with pytest.raises(SettingsError, match=message):
+        call(space={"x": 1, "act": option(2)})
+
+
+def test_a_releases_checksum_of_a_sampler_is_no_change(call):
+    space = {"x": tune.sample_from(lambda _: 1)}
+    finish(study := call(space=space))
+    file = study.path / ledger.FILE
+    text, count = re.subn(r"function \w+-\w+", "function 0123abcd", file.read_text())
+    file.write_text(text)
+    assert count == 1
+    assert finish(call(space=space, max_iterations=3)) == [(1, 3)]
 
 
 def test_a_running_trial_stops_after_its_iteration_and_for_good(call):

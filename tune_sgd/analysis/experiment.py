@@ -108,7 +108,9 @@ class Experiment:
             row = comparing.summary(self._results, goal, over).index[0]
         attempt = self._results.attempt_of(row)
         flat = history.hyperparameters(attempt.config)
-        lost = {name: value for name, value in flat.items() if _holds(value, history.ObjectName)}
+        lost = {
+            name: value for name, value in flat.items() if history.holds(value, history.ObjectName)
+        }
         searched = {name: lost[name] for name in lost if f"config/{name}" in self._results.searched}
         for group in filter(None, (searched, {k: lost[k] for k in lost if k not in searched})):
             warnings.warn(
@@ -116,7 +118,7 @@ class Experiment:
                 f"them from Tune's own config of trial {attempt.trial_id}, or search over strings.",
                 stacklevel=2,
             )
-        if texts := [name for name, value in flat.items() if _holds(value, history.Text)]:
+        if texts := [name for name, value in flat.items() if history.holds(value, history.Text)]:
             warnings.warn(
                 f"The best config has {texts} as text, not as paths or enums.", stacklevel=2
             )
@@ -156,6 +158,7 @@ class Experiment:
                 its hyperparameters.
         """
         from tune_sgd.trainer import PyTorchTrainer
+        from tune_sgd.trial.checksums import differ
 
         row, checkpoint = self._best(metric, mode)
         attempt = self._results.attempt_of(row)
@@ -164,9 +167,12 @@ class Experiment:
         settings.setdefault("seed", int(self._results.rows["seed"].iloc[row]))
         trainer = PyTorchTrainer._of_trial(trainable, config, settings, self._file_of(checkpoint))
         ledger = self._results.folder.ledger
-        old = ledger.about.get("trainable") if ledger else None
+        old = ledger.about.get("trainable", {}) if ledger else {}
         new = trainable._checksums
-        if changed := [name for name in new if old and old.get(name) != new[name]]:
+        changed = [
+            name for name in new if old and (name not in old or differ(old[name], new[name]))
+        ]
+        if changed:
             warnings.warn(
                 f"{', '.join(changed)} changed since the sweep, so the winner may score otherwise.",
                 stacklevel=2,
@@ -266,14 +272,14 @@ def _with_objects(
     """`config` with what the history holds only by name taken from `whole`, or left to `given`."""
     filled = {}
     for key, value in config.items():
-        is_lossy = _holds(value, history.ObjectName) or _holds(value, history.Text)
+        is_lossy = history.holds(value, history.ObjectName) or history.holds(value, history.Text)
         if (
             is_lossy
             and key in whole
             and repr(history.decode(history.encode(whole[key]))) == repr(value)
         ):
             filled[key] = whole[key]
-        elif not _holds(value, history.ObjectName):
+        elif not history.holds(value, history.ObjectName):
             filled[key] = _without_objects(value)
         elif key in history.GROUPS and isinstance(value, dict):
             filled[key] = _with_objects(value, whole.get(key) or {}, given)
@@ -295,21 +301,13 @@ def _without_keys(config: dict[str, Any], names: set[str], prefix: str = "") -> 
     return kept
 
 
-def _holds(value: Any, kind: type) -> bool:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, list | tuple | set):
-        return any(_holds(item, kind) for item in value)
-    return isinstance(value, kind)
-
-
 def _without_objects(value: Any) -> Any:
     """A copy of `value` without what the history holds only by name."""
     if isinstance(value, dict):
         kept = {
             k: v
             for k, v in value.items()
-            if isinstance(v, dict) or not _holds(v, history.ObjectName)
+            if isinstance(v, dict) or not history.holds(v, history.ObjectName)
         }
         return type(value)({key: _without_objects(item) for key, item in kept.items()})
     if isinstance(value, list | tuple | set):

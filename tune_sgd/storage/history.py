@@ -97,6 +97,15 @@ def decode(value: Any) -> Any:
     return {key: decode(item) for key, item in value.items()}
 
 
+def holds(value: Any, kind: type) -> bool:
+    """Whether a decoded value is of this kind, or has such a one at any depth."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple | set):
+        return any(holds(item, kind) for item in value)
+    return isinstance(value, kind)
+
+
 def hyperparameters(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A config with nested names joined by "/". The keys that only group settings fall away."""
     flat = {}

@@ -1,6 +1,7 @@
 """What makes a second call the same sweep, and the differences if it is not."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,10 @@ from ray.tune.search.sample import Categorical, Domain, Function
 from tune_sgd.errors import SettingsError
 from tune_sgd.storage import history
 from tune_sgd.sweeps.arguments import Plan
-from tune_sgd.trial.checksums import checksum
+from tune_sgd.trial.checksums import checksum, differ
+
+#: Finds the checksums in the text of a value of the space.
+_SAMPLER = re.compile(r"(?<=sample_from\(function )([^)]+)")
 
 
 def about(plan: Plan) -> dict[str, Any]:
@@ -18,7 +22,8 @@ def about(plan: Plan) -> dict[str, Any]:
     trainable = plan.trainable
     search = "random" if plan.search is None else type(plan.search).__name__
     values = dict(_flat(plan.space))
-    code = {f"space[{key!r}]": checksum(value) for key, value in values.items() if callable(value)}
+    options = {f"space[{key!r}]": _options(value) for key, value in values.items()}
+    code = {key: checksum(each) for key, each in options.items() if _has_objects(each)}
     return {
         "arguments": {
             "metric": plan.metric,
@@ -35,18 +40,21 @@ def check_same(old: Mapping[str, Any], new: Mapping[str, Any], force: bool, path
     differences = [
         f"{key} was {old[part].get(key, 'absent')}, and is now {new[part].get(key, 'absent')}"
         for part in ("arguments", "space")
-        for key in _changed(old[part], new[part])
+        for key in {**old[part], **new[part]}
+        if _texts_differ(str(old[part].get(key)), str(new[part].get(key)))
     ]
     if differences:
         raise SettingsError(
             f"{path} holds another sweep: {'; '.join(differences)}. Nothing was changed. Give a "
             "new path, or call it as before."
         )
-    if (changed := _changed(old["trainable"], new["trainable"])) and not force:
+    changed = _changed_parts(old["trainable"], new["trainable"])
+    if changed and not force:
         raise SettingsError(
             f"The trainable is not the one that began the sweep in {path}: {', '.join(changed)} "
             "changed. If the earlier results still compare, as after a mended bug or moved data, "
-            "pass force_resume=True. Otherwise give a new path."
+            "pass force_resume=True. Otherwise give a new path. Data or weights that the script "
+            "draws at random change with each run, unless it seeds them."
         )
 
 
@@ -56,8 +64,31 @@ def is_random(space: Any) -> bool:
     return isinstance(space, Domain) or (is_group and any(map(is_random, parts)))
 
 
-def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    return [key for key in {**old, **new} if old.get(key) != new.get(key)]
+def _texts_differ(old: str, new: str) -> bool:
+    if _SAMPLER.sub("", old) != _SAMPLER.sub("", new):
+        return True
+    return any(map(differ, _SAMPLER.findall(old), _SAMPLER.findall(new)))
+
+
+def _changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    # The spaces are the same, but release 0.1.0 summed fewer of their values.
+    unpaired = {key for key in old.keys() ^ new.keys() if not key.startswith("space[")}
+    paired = {key for key in old.keys() & new.keys() if differ(old[key], new[key])}
+    return sorted(unpaired | paired)
+
+
+def _options(value: Any) -> Any:
+    """The values that a choice or a grid offers, or a constant. None for a distribution."""
+    if isinstance(value, Categorical):
+        value = list(value.categories)
+    elif isinstance(value, Mapping):
+        value = list(value.get("grid_search", ()))
+    return None if is_random(value) else value
+
+
+def _has_objects(value: Any) -> bool:
+    """Whether the value's text leaves out code or data."""
+    return history.holds(history.decode(history.encode(value)), history.ObjectName)
 
 
 def _flat(space: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
