@@ -141,7 +141,7 @@ class Communicator:
         return [row[2 : 2 + int.from_bytes(row[:2], "little")] for row in rows]
 
     def _broadcast_flat(self, flat: torch.Tensor) -> None:
-        # As bytes, since gloo lacks some dtypes.
+        # Sent as bytes, since gloo lacks some dtypes.
         dist.broadcast(flat.view(torch.uint8), src=0)
 
 

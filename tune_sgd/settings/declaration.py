@@ -46,13 +46,13 @@ def setting(default: Any, check: Check, **options: Any) -> Any:
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def borrowed(group: Any, name: str) -> Any:
+def borrowed(group: type[Any], name: str) -> Any:
     """A copy of the field `name` of `group`, for a group that takes only that one setting."""
     field = group.__dataclass_fields__[name]
     return dataclasses.field(default=field.default, metadata=field.metadata)
 
 
-def declarations(group: Any) -> Mapping[str, Declaration]:
+def declarations(group: type[Any]) -> Mapping[str, Declaration]:
     """The settings of `group`, which is a dataclass, by name."""
     return {f.name: f.metadata["setting"] for f in dataclasses.fields(group) if f.metadata}
 
@@ -69,7 +69,7 @@ def method_taking(
     return functools.partial(_with_signature, group, 1)
 
 
-def _with_signature(group: Any, kept: int, function: Any) -> Any:
+def _with_signature(group: Callable[..., Any], kept: int, function: Any) -> Any:
     own = inspect.signature(function)
     parameters = [*[*own.parameters.values()][:kept], *inspect.signature(group).parameters.values()]
     function.__signature__ = own.replace(parameters=parameters)

@@ -29,11 +29,11 @@ class SettingsSource:
     """The checked settings from one place: a call's keywords, or a trial's config."""
 
     #: The dataclass that declares the settings.
-    group: Any
+    group: type[Any]
     values: Mapping[str, Any]
 
     @classmethod
-    def from_keywords(cls, group: Any, keywords: Mapping[str, Any]) -> Self:
+    def from_keywords(cls, group: type[Any], keywords: Mapping[str, Any]) -> Self:
         declared = declarations(group)
         for name in keywords.keys() - declared.keys():
             if name == "virtual_workers":
@@ -58,7 +58,7 @@ class SettingsSource:
         return cls(group, values)
 
     @classmethod
-    def from_trial_config(cls, group: Any, config: Mapping[str, Any]) -> Self:
+    def from_trial_config(cls, group: type[Any], config: Mapping[str, Any]) -> Self:
         """Sorts a trial's config into settings and hyperparameters."""
         names = flat_names(group)
         keywords = {key: value for key, value in config.items() if key in names}
@@ -110,18 +110,18 @@ class SettingsSource:
         return type(self)(self.group, values)
 
 
-def flat_names(group: Any) -> list[str]:
+def flat_names(group: type[Any]) -> list[str]:
     """The settings that a trial's config may hold at its top level."""
     return [n for n, each in declarations(group).items() if each.flat and group.has_flat_names]
 
 
-def shadowed_settings(group: Any, config: Mapping[str, Any]) -> list[str]:
+def shadowed_settings(group: type[Any], config: Mapping[str, Any]) -> list[str]:
     """Top-level keys that name a setting which, unlike its neighbours, cannot stand there."""
     flat = flat_names(group)
     return [name for name in declarations(group) if flat and name in config and name not in flat]
 
 
-def misspelt_settings(group: Any, config: Mapping[str, Any]) -> dict[str, str]:
+def misspelt_settings(group: type[Any], config: Mapping[str, Any]) -> dict[str, str]:
     """The hyperparameters of a trial's config that look like a setting, with that setting."""
     names = flat_names(group)
     guesses = {key: _closest(key, names, cutoff=0.85) for key in config if key not in names}
@@ -232,7 +232,7 @@ def _closest(name: Any, names: Collection[str], cutoff: float) -> str | None:
     return next(iter(difflib.get_close_matches(str(name), names, n=1, cutoff=cutoff)), None)
 
 
-def _fold_aliases(group: Any, values: dict[str, Any], only: str | None = None) -> None:
+def _fold_aliases(group: type[Any], values: dict[str, Any], only: str | None = None) -> None:
     for alias, declared in declarations(group).items():
         if declared.alias_of and only in (None, declared.alias_of):
             _fold_alias(values, alias, declared.alias_of, values.get(alias))

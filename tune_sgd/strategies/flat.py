@@ -27,7 +27,7 @@ def fits_one_bucket(models: Sequence[nn.Module], settings: StrategySettings) -> 
 
 
 class FlatAllReduceStrategy(Strategy):
-    """For managed steps only, since it sets no hook that would see the user's `backward()`."""
+    """Sums all gradients at once. It sets no hooks, so it cannot serve the user's `backward()`."""
 
     def set_up_models(self) -> None:
         super().set_up_models()

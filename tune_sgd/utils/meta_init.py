@@ -97,7 +97,7 @@ def first_values(model: nn.Module, seed: int | None) -> Iterator[tuple[torch.Ten
             for old, values in made.items():
                 name = f"{prefix}.{holders[old][0][1]}".lstrip(".")
                 _check_set(name, values)
-                # One write is that of `_unset_like`.
+                # The 1 is the write that `_unset_like` itself made.
                 if values._version - 1 < writes[old] and len(holders[old]) == 1:
                     lost.append(name)
                 yield old, values

@@ -41,7 +41,7 @@ def blocks_of(model: nn.Module, wrap: Wrap) -> list[nn.Module]:
 
 
 def matches(module: nn.Module, wrap: Wrap) -> bool:
-    # By name even for a class: a script's class is pickled by value, so its copies may differ.
+    # Matches even classes by name: a script's class is pickled by value, so its copies differ.
     names = {each if isinstance(each, str) else each.__name__ for each in wrap}
     return any(kind.__name__ in names for kind in type(module).__mro__)
 
