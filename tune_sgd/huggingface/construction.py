@@ -11,6 +11,7 @@ from transformers.utils import logging
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.distributed.rank_info import RankInfo
 from tune_sgd.errors import SettingsError
+from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.runners.framework.wrapping import replaced
 from tune_sgd.settings.checks import refuse
 from tune_sgd.settings.spec import RunSpec
@@ -30,13 +31,14 @@ def construct(
     creator: Callable[[dict[str, Any]], Any],
     config: dict[str, Any],
     comm: Communicator,
-    spec: RunSpec[Any],
+    spec: RunSpec[TransformersSettings],
 ) -> Any:
-    # An actor has these already. A replica in the calling process does not.
+    """Calls `creator`, checks the Trainer that it returns, and adjusts that for a trial."""
+    # A Ray actor has these variables already. A replica in the calling process does not.
     for name, value in RankInfo().environment().items():
         os.environ.setdefault(name, value)
     on_cpu = comm.device.type == "cpu"
-    # Or accelerate would pick the GPU by the local rank, and on CPUs let each rank train alone.
+    # Otherwise accelerate picks the GPU by the local rank, and on CPUs lets each rank train alone.
     os.environ.update(ACCELERATE_TORCH_DEVICE=str(comm.device), ACCELERATE_USE_CPU=str(on_cpu))
     logging.disable_progress_bar()
     original = TrainingArguments.__post_init__
@@ -58,10 +60,11 @@ def construct(
     args = trainer.args
     # The trial weighs each rank's loss. transformers would multiply some by the worker count.
     args.average_tokens_across_devices = False
-    # It would hide that a trial has diverged.
+    # The filter would hide that a trial has diverged.
     args.logging_nan_inf_filter = False
     # Tune saves the checkpoints. Trials that shared an output_dir would load each other's.
-    args.save_strategy, args.ignore_data_skip = SaveStrategy.NO, False
+    args.save_strategy = SaveStrategy.NO
+    args.ignore_data_skip = False
     for printer in (PrinterCallback, ProgressCallback):
         trainer.pop_callback(printer)
     return trainer
@@ -73,10 +76,8 @@ def _check_arguments(args: Any, on_cpu: bool) -> None:
             raise refuse(f"TrainingArguments' {name}", value, fix)
     if args.use_cpu and not on_cpu:
         raise refuse("TrainingArguments' use_cpu", True, "This trial has GPUs. Leave it out.")
-    if any(
-        word in (optim := getattr(args.optim, "value", args.optim))
-        for word in ("lomo", "layerwise")
-    ):
+    optim = getattr(args.optim, "value", args.optim)
+    if "lomo" in optim or "layerwise" in optim:
         fix = "It updates inside backward(), before the gradients are averaged. Choose another."
         raise refuse("TrainingArguments' optim", optim, fix)
     if (sampling := args.train_sampling_strategy) == "batch_rebalance":
@@ -84,14 +85,15 @@ def _check_arguments(args: Any, on_cpu: bool) -> None:
         raise refuse("TrainingArguments' train_sampling_strategy", sampling, fix)
 
 
-def _check_trainer(trainer: Any, comm: Communicator, spec: RunSpec[Any]) -> None:
-    args, pool, most = trainer.args, spec.pool, spec.settings.max_workers
+def _check_trainer(trainer: Any, comm: Communicator, spec: RunSpec[TransformersSettings]) -> None:
+    pool = spec.pool
+    most = spec.settings.max_workers
     if trainer.state.global_step:
         raise SettingsError(
             "trainer_creator has trained its Trainer, so the trial would train it twice. Return it "
             "without calling train()."
         )
-    if (args.world_size, args.process_index) != (comm.size, comm.rank):
+    if (trainer.args.world_size, trainer.args.process_index) != (comm.size, comm.rank):
         raise SettingsError(
             "The TrainingArguments were made outside trainer_creator, so they know nothing of this "
             "trial's workers. Make them inside it, or copy them there with dataclasses.replace."
@@ -100,11 +102,8 @@ def _check_trainer(trainer: Any, comm: Communicator, spec: RunSpec[Any]) -> None
         raise SettingsError(f"The model has a device_map over several devices. {_ONE_MODEL_EACH}")
     shrinks = (pool.min_workers or pool.num_workers) < pool.num_workers
     if (shrinks or (most or 0) > max(pool.num_workers, 1)) and not splits_batches(trainer):
-        change = (
-            f"min_workers={pool.min_workers} could shrink"
-            if shrinks
-            else f"max_workers={most} could grow"
-        )
+        shrinking = f"min_workers={pool.min_workers} could shrink"
+        change = shrinking if shrinks else f"max_workers={most} could grow"
         raise SettingsError(
             f"{change} the global batch, since the batch size is per device. Make it global with "
             "accelerator_config={'split_batches': True}."

@@ -1,4 +1,4 @@
-"""`Evaluation`: gives the trainer's loop each global batch's loss and predictions, unpadded."""
+"""The evaluations of a transformers trial."""
 
 import contextlib
 import itertools
@@ -15,13 +15,14 @@ from transformers import Trainer
 
 from tune_sgd.data.batches import compacted, first_tensor
 from tune_sgd.huggingface import internals
+from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.runners.framework.feeds import EvaluationFeed
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.framework.wrapping import wrap
 
 
 class _ClassLosses(TorchFunctionMode):
-    """Notes what each mean class loss divides by. With no gradients, there is no graph to ask."""
+    """Records each mean class loss's divisor, since evaluation has no graph to read it from."""
 
     def __init__(self) -> None:
         self.divisors: list[float] = []
@@ -30,21 +31,25 @@ class _ClassLosses(TorchFunctionMode):
         kwargs = kwargs or {}
         is_class_loss = func in (functional.cross_entropy, functional.nll_loss)
         if is_class_loss and kwargs["reduction"] == "mean" and not args[1].is_floating_point():
-            kept, weight = args[1][args[1] != kwargs["ignore_index"]], kwargs["weight"]
+            kept = args[1][args[1] != kwargs["ignore_index"]]
+            weight = kwargs["weight"]
             self.divisors.append(float(len(kept) if weight is None else weight[kept].sum()))
         return func(*args, **kwargs)
 
 
 class _Progress(DataLoaderStateMixin):
-    """Through this, accelerate tells `batch_eval_metrics` which batch is the last."""
+    """Stands in for accelerate's loader, to tell `batch_eval_metrics` which batch is the last."""
 
     def __init__(self) -> None:
         self.gradient_state = GradientState()
 
 
 class Evaluation:
-    def __init__(self, fit: Fit[Any], trainer: Any) -> None:
-        self._fit, self._trainer = fit, trainer
+    """Gives the trainer's evaluation loop each global batch's loss and predictions, unpadded."""
+
+    def __init__(self, fit: Fit[TransformersSettings], trainer: Any) -> None:
+        self._fit = fit
+        self._trainer = trainer
         self._feed: EvaluationFeed | None = None
         #: A batch's loss, from the step until the trainer gathers it.
         self._loss: torch.Tensor | None = None
@@ -58,8 +63,9 @@ class Evaluation:
         trainer = self._trainer
         with self._fit.evaluating(), contextlib.ExitStack() as stack:
             if isinstance(dataloader, EvaluationFeed):
-                self._feed, self._progress = dataloader, _Progress()
-                # Seq2SeqTrainer sets this one, and so counts a short last batch as a full one.
+                self._feed = dataloader
+                self._progress = _Progress()
+                # Seq2SeqTrainer uses plain `gather`, which counts a short last batch as a full one.
                 self._counts_full = trainer.gather_function == trainer.accelerator.gather
                 trainer.gather_function = trainer.accelerator.gather_for_metrics
                 self._progress.begin()
@@ -72,7 +78,8 @@ class Evaluation:
         self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kw: Any
     ) -> Any:
         fit = self._fit
-        if self._feed is None or (local := self._feed.current) is None:
+        local = None if self._feed is None else self._feed.current
+        if local is None:
             return step(model, inputs, *args, **kw)
         self._progress.end_of_dataloader = local.last
         fit.seed_alike("evaluation", *local.cursor.samples, fit.comm.rank)
@@ -81,7 +88,8 @@ class Evaluation:
             return self._loss, *rest
         # Counted first, since the step may take the labels out of the batch.
         weight = fit.declared_weight(self._trainer, inputs)
-        labels, seen = internals.count_labels(self._trainer, inputs), _ClassLosses()
+        labels = internals.count_labels(self._trainer, inputs)
+        seen = _ClassLosses()
         with seen if self._has_own_loss else contextlib.nullcontext():
             loss, *rest = step(model, inputs, *args, **kw)
         if loss is not None:
@@ -93,7 +101,7 @@ class Evaluation:
         return self._loss, *rest
 
     def _gather(self, gather: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
-        """accelerate's needs every rank to have as many rows."""
+        """Replaces `gather_for_metrics`, which needs equally many rows on every rank."""
         fit = self._fit
         local = fit.batch if self._feed is None else self._feed.current
         if local is None:
@@ -112,7 +120,7 @@ class Evaluation:
 
 
 def _mean(ranks: list[tuple[float, Any]]) -> float:
-    """From each rank's loss and what that is a mean over."""
+    """The global batch's loss, from each rank's loss and its weight, which may be "sum"."""
     if ranks[0][1] == "sum":
         return sum(loss for loss, _ in ranks)
     counted = [(loss, weight) for loss, weight in ranks if weight] or [(ranks[0][0], 1)]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from accelerate.state import AcceleratorState, GradientState
+from accelerate import state as accelerate_state
 
 from tune_sgd.runners.framework.wrapping import after, require_names, skip_once, wrap
 
@@ -12,25 +12,34 @@ _NAMES = (
     *("_init_training_state", "_run_epoch", "_maybe_log_save_evaluate", "_load_rng_state"),
     *("_get_num_items_in_batch", "_loss_shifts_labels", "get_resumed_dataloader"),
 )
+_LOSS_COUNTERS = ("_globalstep_last_logged", "_total_loss_scalar", "current_flos")
+_TESTED = "5.27"
 
 
 def check(trainer: Any) -> None:
-    require_names(trainer, _NAMES, "transformers", tested="5.27")
+    require_names(trainer, _NAMES, "transformers", _TESTED)
+
+
+def check_started(trainer: Any) -> None:
+    """As `check`, for the attributes that exist only once training has begun."""
+    require_names(trainer, ["_tr_loss", *_LOSS_COUNTERS], "transformers", _TESTED)
 
 
 def reset_singletons() -> None:
-    """They keep the last Trainer's precision, and the loaders that it left open."""
-    AcceleratorState._reset_state()
-    GradientState._reset_state()
+    """Resets accelerate's global state, which keeps the last Trainer's precision and loaders."""
+    resets = ["AcceleratorState._reset_state", "GradientState._reset_state"]
+    require_names(accelerate_state, resets, "accelerate", tested="1.16")
+    accelerate_state.AcceleratorState._reset_state()
+    accelerate_state.GradientState._reset_state()
 
 
 def after_evaluation_is_due(trainer: Any, action: Callable[[], None]) -> None:
-    """After each step and each epoch, once logging, evaluation and plateau schedulers are done."""
+    """Calls `action` after each step's and epoch's logging, evaluation and plateau schedulers."""
     after(trainer, "_maybe_log_save_evaluate", action)
 
 
 def resume_at(trainer: Any, place: Callable[[], tuple[int, int]], is_inside_epoch: bool) -> None:
-    """`place()` gives the epochs done, and the batches done in this one. The loader skips them."""
+    """Makes training start at `place()`: (epochs, batches). The loader does its own skipping."""
 
     def init_state(original: Any, *args: Any, **kwargs: Any) -> tuple[int, int]:
         original(*args, **kwargs)
@@ -48,12 +57,14 @@ def resume_at(trainer: Any, place: Callable[[], tuple[int, int]], is_inside_epoc
 
 
 def count_labels(trainer: Any, batch: Any) -> float | None:
-    """The targets of a batch that are not padding, as the trainer counts them if it does."""
+    """The number of a batch's targets that are not padding, by the trainer's count if any."""
     if not hasattr(batch, "keys"):
         return None
-    if (count := trainer._get_num_items_in_batch([batch], trainer.args.device)) is not None:
+    count = trainer._get_num_items_in_batch([batch], trainer.args.device)
+    if count is not None:
         return float(count)
-    if not torch.is_tensor(labels := batch.get("labels")):
+    labels = batch.get("labels")
+    if not torch.is_tensor(labels):
         return None
     return float((labels[..., 1:] if trainer._loss_shifts_labels else labels).ne(-100).sum())
 
@@ -64,10 +75,9 @@ def unlogged_loss(trainer: Any) -> torch.Tensor:
 
 
 def loss_counters(trainer: Any) -> dict[str, Any]:
-    names = ("_globalstep_last_logged", "_total_loss_scalar", "current_flos")
-    return {name: getattr(trainer, name) for name in names}
+    return {name: getattr(trainer, name) for name in _LOSS_COUNTERS}
 
 
 def quiet_replay(trainer: Any) -> None:
-    """torch warns of a scheduler that steps before its optimizer, as in a replay."""
+    """Silences torch's warning that a scheduler steps before its optimizer, as a replay does."""
     trainer.optimizer._opt_called = True

@@ -13,16 +13,18 @@ from tune_sgd.data.source import Source
 from tune_sgd.data.splitting import BatchSplitter
 from tune_sgd.errors import SettingsError
 from tune_sgd.huggingface.construction import splits_batches
+from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.runners.framework.feeds import EvaluationFeed, Place, TrainingFeed, source_of
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.framework.wrapping import replaced, wrap
 
 
 class _Joined:
-    """A batch sampler whose batches are each rank's, as one whose batches are global."""
+    """Joins the per-device batches of a batch sampler into global batches."""
 
     def __init__(self, batch_sampler: Any, ranks: int) -> None:
-        self.batch_sampler, self._ranks = batch_sampler, ranks
+        self.batch_sampler = batch_sampler
+        self._ranks = ranks
 
     def __iter__(self) -> Iterator[list[Any]]:
         batches = map(list, self.batch_sampler)
@@ -31,21 +33,27 @@ class _Joined:
 
 
 class Loaders:
+    """Intercepts the trainer's methods that build loaders, and wraps what they return."""
+
     training: TrainingFeed
 
-    def __init__(self, fit: Fit[Any], trainer: Any) -> None:
-        self._fit, self._trainer = fit, trainer
+    def __init__(self, fit: Fit[TransformersSettings], trainer: Any) -> None:
+        self._fit = fit
+        self._trainer = trainer
         wrap(trainer, "get_train_dataloader", self._for_training)
         wrap(trainer, "get_eval_dataloader", self._for_evaluation)
 
     def _for_training(self, create: Callable[..., Any]) -> Any:
+        loader = self._unprepared(create)
         if hasattr(self, "training"):
-            return self._unprepared(create)  # A callback asks. It gets all the data.
-        fit, args, loader = self._fit, self._trainer.args, self._unprepared(create)
+            return loader  # A later call comes from a callback, which gets all the data.
+        fit = self._fit
+        args = self._trainer.args
         source = self._source(loader, "training")
         seed = args.seed if args.data_seed is None else args.data_seed
-        if type(sampler := source.sampler) is RandomSampler:
-            # As accelerate would, so that the order is that of the plain Trainer.
+        sampler = source.sampler
+        if type(sampler) is RandomSampler:
+            # Replaces it as accelerate would, so that the order is that of the plain Trainer.
             options = sampler.data_source, sampler.replacement, sampler.num_samples
             shuffled = SeedableRandomSampler(*options, data_seed=seed)
             source = dataclasses.replace(source, sampler=shuffled)
@@ -55,8 +63,10 @@ class Loaders:
         return self.training
 
     def _for_evaluation(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        fit, loader = self._fit, self._unprepared(create, *args, **kwargs)
-        source, comm = self._source(loader, "validation"), fit.comm.at("the loaders")
+        fit = self._fit
+        loader = self._unprepared(create, *args, **kwargs)
+        source = self._source(loader, "validation")
+        comm = fit.comm.at("the loaders")
         # The trainer gathers after each batch, so a rank with no share needs a padding batch.
         splitter = BatchSplitter(comm.rank, comm.size)
         sharded = ShardedLoader(source, comm, True, fit.spec.settings.data_seed, 1, splitter)
@@ -73,7 +83,8 @@ class Loaders:
                 f"The {role} loader was prepared by accelerate outside the Trainer's own method "
                 "for it. Return a plain DataLoader: the trial cuts it among the ranks."
             )
-        source, comm = source_of(loader, role), self._fit.comm
+        source = source_of(loader, role)
+        comm = self._fit.comm
         ranks = 1 if splits_batches(self._trainer) else comm.size
         batches = source.batch_sampler
         options = dict(source.process_options)

@@ -15,7 +15,7 @@ from tune_sgd.huggingface.construction import construct
 from tune_sgd.huggingface.evaluation import Evaluation
 from tune_sgd.huggingface.loaders import Loaders
 from tune_sgd.huggingface.settings import TransformersSettings
-from tune_sgd.huggingface.training import Training
+from tune_sgd.huggingface.training import TransformersTraining
 from tune_sgd.runners.framework.attributes import by_class
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.framework.wrapping import before, wrap
@@ -33,26 +33,30 @@ _PROGRESS = (
 
 
 class TransformersFit(Fit[TransformersSettings]):
-    field, hook_owner = "transformers", "Trainer subclass"
+    """One call of `Trainer.train`, which pauses after each evaluation."""
+
+    field = "transformers"
+    hook_owner = "Trainer subclass"
 
     def train(self) -> None:
         creator = self.spec.load_code()["trainer_creator"]
-        trainer = self._trainer = construct(creator, self.config, self.comm, self.spec)
+        trainer = construct(creator, self.config, self.comm, self.spec)
+        self._trainer = trainer
         internals.check(trainer)
         self.seed = trainer.args.seed
         self._logged: dict[str, Any] = {}
-        self._is_due = self._is_at_epoch_end = self._was_stopped = False
+        self._is_due = False
+        self._is_at_epoch_end = False
+        self._was_stopped = False
         #: For `load_best_model_at_end`: the best score so far, and the weights that had it.
         self._best: tuple[float, dict[str, torch.Tensor]] | None = None
         self._loaders = Loaders(self, trainer)
-        self._training = Training(self, trainer, self._loaders)
+        self._training = TransformersTraining(self, trainer, self._loaders)
         Evaluation(self, trainer)
-        # Without DDP, but still with autocast and compilation.
-        accelerator = trainer.accelerator
-        accelerator.prepare_model = functools.partial(
-            accelerator.prepare_model, evaluation_mode=True
-        )
-        trainer.add_callback(_Hooks(self))
+        # In evaluation mode, accelerate adds autocast and compilation, but no DDP.
+        prepare = functools.partial(trainer.accelerator.prepare_model, evaluation_mode=True)
+        trainer.accelerator.prepare_model = prepare
+        trainer.add_callback(_LastCallback(self))
         before(trainer.callback_handler, "on_epoch_begin", lambda: self.seed_alike("epoch"))
         internals.after_evaluation_is_due(trainer, self._offer_pause)
         if self.saved is not None:
@@ -65,7 +69,8 @@ class TransformersFit(Fit[TransformersSettings]):
         self._align_unlogged_loss()
 
     def take_logged(self) -> dict[str, Any]:
-        logged, self._logged = self._logged, {}
+        logged = self._logged
+        self._logged = {}
         if (loss := self._training.take_mean_loss()) is not None:
             logged = {"loss": loss, "train_loss": loss} | logged
         return {key: value for key, value in plain(logged).items() if key != "epoch"}
@@ -77,7 +82,8 @@ class TransformersFit(Fit[TransformersSettings]):
         return Moment(math.inf, self._trainer.state.max_steps)
 
     def trainer_state(self) -> dict[str, Any]:
-        trainer, scaler = self._trainer, self._trainer.accelerator.scaler
+        trainer = self._trainer
+        scaler = trainer.accelerator.scaler
         return {
             "state": {name: getattr(trainer.state, name) for name in _PROGRESS},
             "counters": internals.loss_counters(trainer),
@@ -95,7 +101,8 @@ class TransformersFit(Fit[TransformersSettings]):
     def _plan_the_rest(self, plan: Callable[..., Any], args: Any, feed: Any) -> tuple[Any, ...]:
         """Turns the position, which counts samples, into steps of the current batch size."""
         epochs, per_epoch, *sizes, batches, max_steps = plan(args, feed)
-        position, accumulated = self.position, args.gradient_accumulation_steps
+        position = self.position
+        accumulated = args.gradient_accumulation_steps
         steps_done = position.batch // accumulated
         if (left := feed.batches_left()) is not None:
             steps_done = max(0, per_epoch - math.ceil(left / accumulated))
@@ -109,12 +116,13 @@ class TransformersFit(Fit[TransformersSettings]):
         return epochs, per_epoch, *sizes, batches, max_steps
 
     def _begin(self) -> None:
-        trainer, saved = self._trainer, self.saved_trainer
+        trainer = self._trainer
+        internals.check_started(trainer)
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         self.adopt(trainer.model, [optimizer], [trainer.lr_scheduler])
         self.results.may_overflow = trainer.accelerator.scaler is not None
-        if saved is not None:
-            self._load_progress(saved)
+        if self.saved_trainer is not None:
+            self._load_progress(self.saved_trainer)
         callbacks = trainer.callback_handler.callbacks
         others = [trainer, trainer.args, trainer.state, trainer.control, trainer.processing_class]
         others += [trainer.accelerator, trainer.optimizer, *callbacks]
@@ -123,7 +131,8 @@ class TransformersFit(Fit[TransformersSettings]):
         self.begin(by_class(watched), others)
 
     def _load_progress(self, saved: dict[str, Any]) -> None:
-        trainer, size = self._trainer, self._loaders.training.loader.batch_size
+        trainer = self._trainer
+        size = self._loaders.training.loader.batch_size
         internals.quiet_replay(trainer)
         vars(trainer.state).update(saved["state"])
         vars(trainer).update(saved["counters"])
@@ -140,11 +149,13 @@ class TransformersFit(Fit[TransformersSettings]):
             )
 
     def _offer_pause(self) -> None:
-        trainer, control = self._trainer, self._trainer.control
-        is_at_epoch_end, self._is_at_epoch_end = self._is_at_epoch_end, False
+        """Called after each step and epoch. Pauses if a result is due."""
+        trainer = self._trainer
+        control = trainer.control
         is_last = trainer.state.global_step >= trainer.state.max_steps
         self._keep_best_weights()
-        if is_at_epoch_end:
+        if self._is_at_epoch_end:
+            self._is_at_epoch_end = False
             self._was_stopped = control.should_training_stop and not is_last
             if self._training.is_used_up or not control.should_training_stop:
                 self.position.end_epoch()
@@ -161,7 +172,8 @@ class TransformersFit(Fit[TransformersSettings]):
             self.pause()
 
     def _keep_best_weights(self) -> None:
-        trainer, score = self._trainer, self._trainer.state.best_metric
+        trainer = self._trainer
+        score = trainer.state.best_metric
         is_new = score is not None and (self._best is None or self._best[0] != score)
         if trainer.args.load_best_model_at_end and is_new:
             named = trainer.model.named_parameters(remove_duplicate=False)
@@ -174,12 +186,13 @@ class TransformersFit(Fit[TransformersSettings]):
             self._best = score, weights
 
     def _align_unlogged_loss(self) -> None:
+        """Collective. Gives each rank the mean total, so that any rank's value can be saved."""
         loss = internals.unlogged_loss(self._trainer)
         loss.fill_(sum(self.comm.at("a result").gather(loss.item())) / self.comm.size)
 
 
-class _Hooks(TrainerCallback):
-    """The last callback."""
+class _LastCallback(TrainerCallback):
+    """Tells the fit where training stands, after all callbacks of the user's have run."""
 
     def __init__(self, fit: TransformersFit) -> None:
         self._fit = fit
@@ -188,8 +201,9 @@ class _Hooks(TrainerCallback):
         self._fit._begin()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not state.global_step:  # After eval_on_start, by which no trial should be ranked.
-            self._fit._logged, self._fit._is_due = {}, False
+        if not state.global_step:  # Drops eval_on_start's score, which must rank no trial.
+            self._fit._logged = {}
+            self._fit._is_due = False
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._fit.state.schedule.note_use(0)
@@ -201,13 +215,14 @@ class _Hooks(TrainerCallback):
         control.should_save = False
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._fit._is_at_epoch_end, control.should_save = True, False
+        self._fit._is_at_epoch_end = True
+        control.should_save = False
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._fit._is_due = True
 
     def on_log(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
-        # The closing summary is of this process's part of the training alone.
+        # Skips the closing summary, which covers only the training since the last resume.
         if "total_flos" not in keywords["logs"]:
             self._fit._logged.update(keywords["logs"])
 

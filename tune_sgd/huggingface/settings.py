@@ -12,6 +12,8 @@ from tune_sgd.settings.groups import TrainingSettings
 
 @dataclass(frozen=True)
 class TransformersSettings(FrameworkSettings):
+    """What `tune_sgd.huggingface.as_trainable` takes."""
+
     runner = "tune_sgd.huggingface.runner:TransformersRunner"
     keyword_hint = "Give training's arguments to TrainingArguments, in trainer_creator. "
 

@@ -1,4 +1,4 @@
-"""`Training`: makes the ranks' losses add up to that of one process with the global batch.
+"""The training steps of a transformers trial.
 
 A model may divide its summed loss by `num_items_in_batch`, or ignore that and take a mean, and its
 signature does not say which. So each rank is given its share of that count, and its loss is then
@@ -15,27 +15,35 @@ from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.distributed.communicator import weigh
 from tune_sgd.huggingface import internals
 from tune_sgd.huggingface.loaders import Loaders
+from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.framework.wrapping import wrap
 from tune_sgd.training.gradients import Labels
 
 
-class Training:
-    def __init__(self, fit: Fit[Any], trainer: Any, loaders: Loaders) -> None:
+class TransformersTraining:
+    """Makes the ranks' losses add up to the loss of one process with the global batch."""
+
+    def __init__(self, fit: Fit[TransformersSettings], trainer: Any, loaders: Loaders) -> None:
         #: Whether the epoch's last batch has been trained on.
         self.is_used_up = False
-        self._fit, self._trainer, self._loaders = fit, trainer, loaders
+        self._fit = fit
+        self._trainer = trainer
+        self._loaders = loaders
         #: The batches of this step that are still to come.
         self._due: collections.deque[tuple[LocalBatch, Labels | None]] = collections.deque()
-        self._loss, self._steps = torch.zeros((), device=fit.comm.device), 0
+        self._loss = torch.zeros((), device=fit.comm.device)
+        self._steps = 0
         wrap(trainer, "get_batch_samples", self._fetch)
         wrap(trainer, "training_step", self._step)
 
     def take_mean_loss(self) -> float | None:
-        """Collective. Over the steps since the last call."""
-        total, steps = sum(self._fit.comm.gather(self._loss.item())), self._steps
-        self._loss, self._steps = torch.zeros_like(self._loss), 0
-        return total / self._fit.comm.size / steps if steps else None
+        """Collective. The mean loss of the steps since the last call, or None if none ran."""
+        total = sum(self._fit.comm.gather(self._loss.item()))
+        mean = total / self._fit.comm.size / self._steps if self._steps else None
+        self._loss = torch.zeros_like(self._loss)
+        self._steps = 0
+        return mean
 
     def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, items = fetch(*args, **kwargs)
@@ -45,6 +53,7 @@ class Training:
         return batches, items
 
     def _labels(self, batches: list[Any], parts: list[LocalBatch], items: Any) -> list[Any]:
+        """Collective. For each batch, this rank's count of targets and its loss's divisor."""
         comm = self._fit.comm
         if comm.size == 1:
             return [None] * len(batches)
@@ -55,7 +64,8 @@ class Training:
         by_batch = list(zip(*comm.at("the next batch").gather(own), strict=True))
         if any(None in counts for counts in by_batch):
             return [None] * len(batches)
-        in_step, labels = sum(map(sum, by_batch)), []
+        in_step = sum(map(sum, by_batch))
+        labels = []
         for counts in by_batch:
             count = counts[comm.rank]
             divisor = in_step * count / sum(counts) if count else in_step or 1.0
@@ -63,18 +73,22 @@ class Training:
         return labels
 
     def _step(self, step: Callable[..., Any], model: Any, inputs: Any, items: Any = None) -> Any:
-        fit, gradients = self._fit, self._fit.gradients
+        fit = self._fit
+        gradients = fit.gradients
         local, gradients.labels = self._due.popleft()
         if gradients.labels is not None and gradients.labels.divisor is not None:
             items = torch.tensor(gradients.labels.divisor, device=fit.comm.device)
-        fit.batch, gradients.no_sync = local, bool(self._due)
+        fit.batch = local
+        gradients.no_sync = bool(self._due)
         fit.declared = fit.declared_weight(self._trainer, inputs) if fit.comm.size > 1 else None
         fit.seed_step()
         loss = step(model, inputs, items)
-        fit.batch, self.is_used_up = None, local.last
+        fit.batch = None
+        self.is_used_up = local.last
         fit.position.end_batch()
         fit.run.samples += local.total
         # The trainer logs the plain mean of the ranks' losses.
         loss = weigh(loss, gradients.share * fit.comm.size, out=torch.empty_like(loss))
-        self._loss, self._steps = self._loss + loss, self._steps + (not self._due)
+        self._loss = self._loss + loss
+        self._steps += not self._due
         return loss

@@ -3,6 +3,7 @@
 import datetime
 import inspect
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from tune_sgd.distributed.communicator import Communicator
@@ -14,9 +15,9 @@ _ACCELERATORS = {"cpu": ("auto", "cpu"), "cuda": ("auto", "gpu", "cuda")}
 
 
 def trainer_keywords(
-    given: Any, package: Any, comm: Communicator, workers: int, folder: str
+    given: Any, package: ModuleType, comm: Communicator, workers: int, folder: str
 ) -> dict[str, Any]:
-    """All but the strategy. `workers` is the pool's size as it was asked for."""
+    """The Trainer's keywords, except `strategy`. `workers` is the setting `num_workers`."""
     keywords = check_dict("trainer_config", given)
     known = inspect.signature(package.Trainer.__init__).parameters
     for name in keywords.keys() - known.keys():
@@ -44,8 +45,8 @@ def trainer_keywords(
     return keywords | {k: v for k, v in defaults.items() if keywords.get(k) is None} | fixed
 
 
-def fit_keywords(data: Any, package: Any) -> dict[str, Any]:
-    """From what `data_creator` returned."""
+def fit_keywords(data: Any, package: ModuleType) -> dict[str, Any]:
+    """The keywords that pass `data`, from `data_creator`, to `Trainer.fit`."""
     if isinstance(data, package.LightningDataModule):
         return {"datamodule": data}
     if isinstance(data, tuple) and len(data) == 2 and data[0] is not None:
@@ -73,10 +74,11 @@ def check_module(module: Any) -> None:
 
 
 def _faults(
-    keywords: Mapping[str, Any], package: Any, comm: Communicator, workers: int
+    keywords: Mapping[str, Any], package: ModuleType, comm: Communicator, workers: int
 ) -> dict[str, str]:
     """The keywords that cannot work, each with its fix."""
-    strategy, plugins = keywords.get("strategy") or "auto", _as_list(keywords.get("plugins"))
+    strategy = keywords.get("strategy") or "auto"
+    plugins = _as_list(keywords.get("plugins"))
     devices = keywords.get("devices") or "auto"
     is_plain_ddp = type(strategy) is package.strategies.DDPStrategy
     placing = "Leave it out, and set as_trainable's"

@@ -1,4 +1,4 @@
-"""Lightning's checkpoint inside the trial's, less what that holds or the config decides."""
+"""Storing Lightning's checkpoint inside the trial's, without repeating what that holds."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,13 +8,14 @@ import torch
 from tune_sgd.checkpoint.encoding import decode
 from tune_sgd.checkpoint.weights import bare_name
 
-#: Lightning's own whole checkpoint, beside the trial's.
+#: A complete checkpoint for Lightning's own loader, written beside the trial's.
 FILE = "lightning.ckpt"
 _RESTORED_BY_TRIAL = ("optimizer_states", "lr_schedulers")
 _FROM_CONFIG = ("hyper_parameters", "hparams_name", "hparams_type")
 
 
-def from_lightning(dumped: Mapping[str, Any], module: Any) -> dict[str, Any]:
+def from_lightning(dumped: Mapping[str, Any], module: torch.nn.Module) -> dict[str, Any]:
+    """Lightning's checkpoint, without what the trial saves itself or takes from the config."""
     kept = {
         key: value
         for key, value in dumped.items()
@@ -30,8 +31,9 @@ def from_lightning(dumped: Mapping[str, Any], module: Any) -> dict[str, Any]:
 
 
 def for_lightning(saved: Mapping[str, Any], trainer: Mapping[str, Any], module: Any) -> Any:
-    """`saved` is the trial's checkpoint, and `trainer` the decoded part of it."""
-    own, kept = saved["models"][0], trainer["checkpoint"]
+    """Undoes `from_lightning`. `trainer` is the decoded trainer state of the checkpoint `saved`."""
+    own = saved["models"][0]
+    kept = trainer["checkpoint"]
     weights = {
         key: decode(own[bare_name(key)]) if value is None else value
         for key, value in kept["state_dict"].items()

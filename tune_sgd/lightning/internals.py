@@ -3,27 +3,43 @@
 import functools
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any
 
 import torch
+from torchmetrics import Metric, SumMetric
 
+from tune_sgd.errors import SettingsError
 from tune_sgd.runners.framework.wrapping import after, before, require_names, skip_once, wrap
 
-_EPOCHS, _BATCHES, _VALIDATION = "fit_loop", "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop"
+#: The name of the barrier that Lightning calls once the `setup` hooks have run.
+BARRIER_AFTER_SETUP = "post_setup"
+_TESTED = "2.6"
+#: Attributes by their owner in a Trainer. Properties are looked up on the class, so as not to run.
 _NAMES = {
-    _EPOCHS: "run setup_data on_run_start on_run_end on_advance_start on_advance_end "
-    "on_iteration_done",
-    _BATCHES: "reset on_advance_end batch_progress.current _results.log",
-    _VALIDATION: "run setup_data _evaluation_step _store_dataloader_outputs _results _max_batches",
+    "fit_loop": "run setup_data on_run_start on_run_end on_advance_start on_advance_end "
+    "on_iteration_done __class__.done",
+    "fit_loop.epoch_loop": "reset on_advance_end batch_progress.current _results.log "
+    "_broadcast_sigterm_tensor automatic_optimization manual_optimization __class__.done",
+    "fit_loop.epoch_loop.val_loop": "run setup_data _evaluation_step _store_dataloader_outputs "
+    "_results _combined_loader __class__._is_sequential _max_batches",
     "_logger_connector": "on_batch_end on_epoch_end _callback_metrics _first_loop_iter",
     "_data_connector": "prepare_data",
 }
 _Action = Callable[[], object]
 
 
-def check(trainer: Any, package: Any) -> None:
+def check(trainer: Any, package: ModuleType) -> None:
     paths = [f"{owner}.{name}" for owner, names in _NAMES.items() for name in names.split()]
-    require_names(trainer, paths, package.__name__.partition(".")[0], tested="2.6")
+    require_names(trainer, paths, package.__name__.partition(".")[0], _TESTED)
+    require_names(SumMetric(), ["_forward_cache"], "torchmetrics", tested="1.9")
+
+
+def missed_barrier_error() -> SettingsError:
+    return SettingsError(
+        f"This Lightning differs from what tune_sgd expects: it has no {BARRIER_AFTER_SETUP!r} "
+        f"barrier, at which a trial is seeded. Upgrade tune_sgd, or install lightning {_TESTED}."
+    )
 
 
 def bare(module: Any) -> Any:
@@ -31,22 +47,24 @@ def bare(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
 
 
-def step_value(metric: Any) -> torch.Tensor | None:
+def step_value(metric: Metric) -> torch.Tensor | None:
     """A torchmetrics object's value for the last batch, if that is one number."""
     value = metric._forward_cache
     return value if torch.is_tensor(value) and value.numel() == 1 else None
 
 
-def set_step_value(metric: Any, value: torch.Tensor) -> None:
-    metric._forward_cache = value
+def set_step_value(metric: Metric, value: torch.Tensor) -> None:
+    metric._forward_cache = value  # type: ignore[assignment]
 
 
 class TrainerInternals:
-    """A Trainer's loops. No public hook comes after an epoch's plateau schedulers, for one."""
+    """Hooks into a Trainer's loops where no public hook exists, as after plateau schedulers."""
 
     def __init__(self, trainer: Any) -> None:
-        self._epochs, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._validation, self._logging = self._batches.val_loop, trainer._logger_connector
+        self._epochs = trainer.fit_loop
+        self._batches = self._epochs.epoch_loop
+        self._validation = self._batches.val_loop
+        self._logging = trainer._logger_connector
         self._trainer = trainer
 
     @property
@@ -61,7 +79,7 @@ class TrainerInternals:
         self._trainer._data_connector.prepare_data = action
 
     def skip_sigterm_broadcast(self) -> None:
-        """It costs each batch a round trip. The fit's thread has no signal handler to share."""
+        """Saves a round trip in each batch. The fit's thread gets no signals to broadcast."""
         self._batches._broadcast_sigterm_tensor = lambda: None
 
     def around_loader_hooks(self, context: Callable[[bool], AbstractContextManager[None]]) -> None:
@@ -70,13 +88,13 @@ class TrainerInternals:
         _around(self._validation, "setup_data", functools.partial(context, False))
 
     def at_start(self, action: _Action) -> None:
-        """After `on_train_start`, or in its place if there is nothing left to train."""
+        """Calls `action` after `on_train_start`, or in its place if nothing is left to train."""
         once = functools.cache(action)
         after(self._epochs, "on_run_start", once)
         after(self._epochs, "run", once)
 
     def after_batch(self, action: _Action) -> None:
-        """After its validation, if any, and the schedulers."""
+        """Calls `action` after each training batch, its schedulers and any validation."""
         after(self._batches, "on_advance_end", action)
 
     def before_epoch(self, action: _Action) -> None:
@@ -86,7 +104,7 @@ class TrainerInternals:
         after(self._epochs, "on_advance_end", action)
 
     def at_end(self, action: _Action) -> None:
-        """After `on_train_end`."""
+        """Calls `action` after `on_train_end`."""
         after(self._epochs, "on_run_end", action)
 
     def validate(self) -> None:
@@ -95,7 +113,7 @@ class TrainerInternals:
         self._trainer.training = True
 
     def resume_plainly(self, is_inside_epoch: bool) -> None:
-        """Lightning guesses from its counters which hooks to repeat. Here none needs repeating."""
+        """Stops Lightning from repeating hooks on a resume, as it would going by its counters."""
 
         def forget_restart() -> None:
             optimization = self._batches.automatic_optimization, self._batches.manual_optimization
@@ -109,7 +127,8 @@ class TrainerInternals:
 
     def set_batches_done(self, count: int) -> None:
         tracker = self._batches.batch_progress.current
-        tracker.ready = tracker.started = tracker.processed = tracker.completed = count
+        for counter in ("ready", "started", "processed", "completed"):
+            setattr(tracker, counter, count)
 
     def around_validation(self, context: Callable[[], AbstractContextManager[None]]) -> None:
         _around(self._validation, "run", context)
@@ -119,7 +138,7 @@ class TrainerInternals:
         wrap(self._validation, "_evaluation_step", around)
 
     def after_validation_loader(self, action: _Action) -> None:
-        """Before the values that were logged for that loader are read."""
+        """Calls `action` after each validation loader, before Lightning reads what was logged."""
         before(self._validation, "_store_dataloader_outputs", action)
 
     def validation_plan(self) -> list[tuple[Any, float]]:
@@ -133,7 +152,8 @@ class TrainerInternals:
     def route_logs(self, training: bool, log: Callable[..., None]) -> Callable[..., None]:
         """Sends `self.log`'s calls to `log`, and returns the method that took them so far."""
         results = (self._batches if training else self._validation)._results
-        original, results.log = results.log, torch.compiler.disable(log)
+        original = results.log
+        results.log = torch.compiler.disable(log)
         return original  # type: ignore[no-any-return]
 
     def before_reading_logs(self, of_batch: _Action, of_epoch: _Action) -> None:
@@ -141,23 +161,27 @@ class TrainerInternals:
         before(self._logging, "on_epoch_end", of_epoch)
 
     def callback_metrics(self) -> dict[str, Any]:
-        """As they stand. The public property would also compute what it has not yet."""
+        """The callback metrics so far. The public property would also compute pending ones."""
         return self._logging._callback_metrics  # type: ignore[no-any-return]
 
     def running_totals(self) -> dict[tuple[str, str], Any]:
-        """By hook and name, what this epoch's training has logged so far for the epoch's end."""
+        """The sum and the sample count of each `on_epoch` training value, by hook and name."""
         return {
-            (each.meta.fx, each.meta.name): (each.value, getattr(each, "cumulated_batch_size", 0))
+            (each.meta.fx, each.meta.name): (
+                each.value,
+                each.cumulated_batch_size if each.meta.is_mean_reduction else 0,
+            )
             for each in self._batches._results.values()
             if each.is_tensor and each.meta.on_epoch and not each.has_reset
         }
 
     def set_running_totals(self, totals: Mapping[tuple[str, str], Any]) -> None:
-        """Each of them must have been logged once."""
+        """Restores `running_totals`. Each value must have been logged once, to create its entry."""
         for (hook, name), (value, count) in totals.items():
             entry = self._batches._results[f"{hook}.{name}"]
-            entry.value, entry.cumulated_batch_size = value, count
-        # Or the next batch would be taken for the epoch's first, which starts the totals again.
+            entry.value = value
+            entry.cumulated_batch_size = count
+        # Otherwise Lightning takes the next batch for the epoch's first, and resets the totals.
         self._logging._first_loop_iter = False
 
 

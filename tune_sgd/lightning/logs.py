@@ -1,7 +1,7 @@
 """`Logs`: gives `self.log` the values that one process would have, with `sync_dist` or without.
 
-A call is held back until the ranks next meet. Each then makes it with the merged value, so
-Lightning's own means, and the callbacks that watch them, are alike on all ranks.
+A call is held back until the ranks next meet. Each rank then logs the merged value, so Lightning's
+own means, and the callbacks that watch them, are alike on all ranks.
 """
 
 import collections
@@ -17,43 +17,44 @@ from tune_sgd.utils.metrics import plain
 
 #: Lightning's own method, to which `self.log` hands a call.
 Record = Callable[..., None]
-#: The hook, the name, and what tells the call from others of that name.
+#: The hook, the logged name, the batch, and the call's number among those of that batch and name.
 _Key = tuple[str, str, int, int]
 
 
-class _Call(NamedTuple):
+class _LogCall(NamedTuple):
     value: Any
     options: dict[str, Any]
     #: The batch size that the call gave.
     size: int | None
 
 
-class Part(NamedTuple):
-    """What this rank's values count for."""
+class RankWeight(NamedTuple):
+    """How much this rank's logged values weigh in a mean over the ranks."""
 
     samples: float
-    #: The losses of the step, each with its share, for a logged value that is one of them.
+    #: The step's losses, each with its share. A logged value equal to one takes that share.
     losses: tuple[tuple[float, float], ...] = ()
 
 
 class Logs:
-    """For one of Lightning's collections of logged values: training's, or validation's."""
+    """Holds and merges the `self.log` calls of either training or validation."""
 
     def __init__(self, comm: Lockstep, record: Record) -> None:
         #: Whether every rank logs the same values now, so that none need be held.
         self.is_whole = comm.size == 1
         #: By hook and name, the keywords of the latest call.
         self.options: dict[tuple[str, str], dict[str, Any]] = {}
-        self._comm, self._record = comm, record
-        self._held: dict[_Key, _Call] = {}
+        self._comm = comm
+        self._record = record
+        self._held: dict[_Key, _LogCall] = {}
         self._counts: collections.Counter[tuple[str, str, int]] = collections.Counter()
 
     def log(self, hook: str, name: str, value: Any, batch: int, **options: Any) -> None:
-        """`batch` keeps the calls for different batches apart."""
+        """Takes a call of `self.log`. `batch` is the index of a validation batch, or -1."""
         size = options.pop("batch_size", None)
         for key in ("sync_dist", "sync_dist_fn", "sync_dist_group"):
             options.pop(key, None)
-        call = _Call(value.detach() if torch.is_tensor(value) else value, options, size)
+        call = _LogCall(value.detach() if torch.is_tensor(value) else value, options, size)
         # A torchmetrics object joins the ranks' states by itself.
         if self.is_whole or not (torch.is_tensor(value) or (options["on_step"] and batch < 0)):
             self.emit(hook, name, value, options, size)
@@ -62,15 +63,17 @@ class Logs:
             self._held[hook, name, batch, self._counts[hook, name, batch]] = call
 
     def emit(self, hook: str, name: str, value: Any, options: dict[str, Any], size: Any) -> None:
+        """Passes a value on to Lightning."""
         self.options[hook, name] = options
-        # With no function to sync by, this only spares the user Lightning's advice to sync.
+        # There is no sync function, so sync_dist=True only silences Lightning's advice to sync.
         self._record(hook, name, value, batch_size=size, sync_dist=True, **options)
 
-    def flush(self, part: Part, whole_size: int | None = None) -> None:
-        """Collective. `whole_size` is the global batch's, for the calls that gave none."""
+    def flush(self, part: RankWeight, whole_size: int | None = None) -> None:
+        """Collective. Merges and emits the held calls. `whole_size` is the default batch size."""
         if self._comm.size == 1:
             return
-        held, self._held = self._held, {}
+        held = self._held
+        self._held = {}
         self._counts.clear()
         own = {key: _reading(call, part) for key, call in held.items()}
         new = {key[:2]: call.options for key, call in held.items() if key[:2] not in self.options}
@@ -86,10 +89,11 @@ class Logs:
             if value is not None:
                 self.emit(key[0], key[1], value, options, size or whole_size)
 
-    def _as_logged(self, value: float, own: _Call | None, reading: "_Reading") -> Any:
+    def _as_logged(self, value: float, own: _LogCall | None, reading: "_Reading") -> Any:
+        """The merged `value` in the form that was logged: a tensor, or this rank's metric."""
         if own is None and reading.is_metric:
             return None
-        like = own and own.value
+        like: Any = own and own.value
         dtype = like.dtype if torch.is_tensor(like) and like.is_floating_point() else None
         tensor = torch.tensor(value, dtype=dtype, device=self._comm.device)
         if not reading.is_metric:
@@ -107,7 +111,7 @@ class _Reading(NamedTuple):
     is_metric: bool
 
 
-def _reading(call: _Call, part: Part) -> _Reading:
+def _reading(call: _LogCall, part: RankWeight) -> _Reading:
     is_metric = not torch.is_tensor(call.value)
     tensor = internals.step_value(call.value) if is_metric else call.value
     value = math.nan if tensor is None else float(tensor)
@@ -122,14 +126,15 @@ def _is_same(first: float, second: float) -> bool:
 def _merged(found: list[tuple[_Reading, float]], reduce_fx: Any) -> tuple[float, int | None]:
     """The value for the global batch and its size, from each rank's reading and samples."""
     readings, samples = zip(*([each for each in found if each[1]] or found), strict=True)
-    values, sizes = [each.value for each in readings], [each.size for each in readings]
+    values = [each.value for each in readings]
+    sizes = [each.size for each in readings]
     size = None if None in sizes else sum(sizes)
     how = getattr(reduce_fx, "__name__", reduce_fx).lower()
     if how in ("sum", "max", "min"):
         return {"sum": sum, "max": max, "min": min}[how](values), size  # type: ignore[operator]
     weights = [each.share for each in readings]
     if None in weights:
-        # Equal sizes beside unequal parts are a constant, such as the loader's batch_size.
+        # If all ranks give one size, it may be a constant such as batch_size, so samples decide.
         weights = sizes if size and len(set(sizes)) > 1 else list(samples)
     counted = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight]
     if len({value for value, _ in counted}) < 2:

@@ -9,6 +9,7 @@ from torchmetrics import Metric
 
 
 def metrics_in(module: nn.Module, callbacks: Iterable[Any]) -> dict[str, Metric]:
+    """The torchmetrics objects of a module and of the callbacks, by name."""
     owners = {"module": module} | {
         f"{type(callback).__name__}.{name}": value
         for callback in callbacks
@@ -24,7 +25,7 @@ def metrics_in(module: nn.Module, callbacks: Iterable[Any]) -> dict[str, Metric]
 
 
 def undoing_updates(metrics: Iterable[Metric]) -> Callable[[], None]:
-    """Returns a function that puts their states back as they are now."""
+    """Returns a function that resets the metrics' states to what they are now."""
     states = [(metric, copy.deepcopy(metric.metric_state)) for metric in metrics]
 
     def undo() -> None:
@@ -39,11 +40,12 @@ class Overrides:
     """Replaces one attribute of some metrics for a while."""
 
     def __init__(self, name: str, value: Any) -> None:
-        self._name, self._value = name, value
+        self._name = name
+        self._value = value
         self._originals: dict[int, tuple[Metric, Any]] = {}
 
     def set(self, metrics: Iterable[Metric]) -> None:
-        """These get the value, and all others get their own back."""
+        """Overrides the attribute on these metrics, and restores it on all others."""
         for metric, original in self._originals.values():
             setattr(metric, self._name, original)
         self._originals = {id(each): (each, getattr(each, self._name)) for each in metrics}

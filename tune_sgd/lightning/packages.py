@@ -5,6 +5,7 @@ import importlib
 import logging
 import sys
 import warnings
+from types import ModuleType
 from typing import Any
 
 from lightning_utilities.core import rank_zero
@@ -17,8 +18,8 @@ user_code.LIBRARIES |= {"lightning", "lightning_fabric", "pytorch_lightning"}
 user_code.LIBRARIES |= {"lightning_utilities", "torchmetrics"}
 
 
-def package_of(module: Any) -> Any:
-    """The copy that the user's module comes from."""
+def package_of(module: object) -> ModuleType:
+    """The copy of Lightning that the user's module comes from."""
     for package in filter(None, map(sys.modules.get, NAMES)):
         if isinstance(module, package.LightningModule):
             return package
@@ -33,14 +34,14 @@ def package_of(module: Any) -> Any:
 
 
 @functools.cache
-def subclass(mixin: type, package: Any, base: str) -> Any:
+def subclass(mixin: type, package: ModuleType, base: str) -> Any:
     """A class with the methods of `mixin`, on a base such as "strategies.DDPStrategy"."""
     home, _, name = f"{package.__name__}.{base}".rpartition(".")
     return type(mixin.__name__, (mixin, getattr(importlib.import_module(home), name)), {})
 
 
-def quiet(package: Any) -> None:
-    """Every trial would repeat Lightning's banner, and its advice for a lone run."""
+def quiet(package: ModuleType) -> None:
+    """Silences Lightning's banner and its advice for a single run, which each trial repeats."""
     logging.getLogger(package.__name__).setLevel(logging.WARNING)
     rank_zero.log.setLevel(logging.WARNING)  # Both copies log through the one imported last.
     for start in ("The number of training batches", "`isinstance\\(treespec, LeafSpec\\)`"):

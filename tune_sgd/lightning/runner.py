@@ -17,7 +17,7 @@ from tune_sgd.lightning.logs import Relay
 from tune_sgd.lightning.metric_objects import metrics_in
 from tune_sgd.lightning.settings import LightningSettings
 from tune_sgd.lightning.strategy import IN_MEMORY, strategy_for
-from tune_sgd.lightning.training import Training
+from tune_sgd.lightning.training import LightningTraining
 from tune_sgd.lightning.validation import Validation, is_users, overrides
 from tune_sgd.runners.framework.attributes import by_class
 from tune_sgd.runners.framework.feeds import Feed
@@ -29,9 +29,8 @@ from tune_sgd.training.results import Moment
 from tune_sgd.utils.metrics import plain
 from tune_sgd.utils.seeding import derive_seed, isolated_rng, seed_all
 
-# Now, as the replica starts, so that garbage collections between trials pass over its objects.
+# Imported as the replica starts, so that garbage collections between trials skip its objects.
 importlib.import_module(packages.NAMES[importlib.util.find_spec("lightning") is None])
-
 
 #: Set by `seed_everything`.
 _USERS_SEED = "PL_GLOBAL_SEED"
@@ -39,22 +38,31 @@ _NO_DATA = object()
 
 
 class LightningFit(Fit[LightningSettings]):
-    field, hook_owner = "lightning", "LightningModule"
+    """One call of `Trainer.fit`, which pauses after each validation."""
+
+    field = "lightning"
+    hook_owner = "LightningModule"
     checkpoint: dict[str, Any]
     #: Lightning's `callback_metrics` as of the last result.
     _reported: dict[str, Any]
+    _is_seeded = False
 
     def train(self) -> None:
         module, data, options = self._create()
         self._module = internals.bare(module)
-        package = self._package = packages.package_of(self._module)
+        package = packages.package_of(self._module)
+        self._package = package
         packages.quiet(package)
         arguments.check_module(self._module)
         data = {} if data is _NO_DATA else arguments.fit_keywords(data, package)
-        workers, folder = self.spec.pool.num_workers, self.spec.trial.folder
+        workers = self.spec.pool.num_workers
+        folder = self.spec.trial.folder
         keywords = arguments.trainer_keywords(options, package, self.comm, workers, folder)
-        keywords["callbacks"].insert(0, packages.subclass(_Hooks, package, "Callback")(self))
-        trainer = self._trainer = package.Trainer(strategy=strategy_for(self, package), **keywords)
+        keywords["callbacks"].insert(
+            0, packages.subclass(_FirstCallback, package, "Callback")(self)
+        )
+        trainer = package.Trainer(strategy=strategy_for(self, package), **keywords)
+        self._trainer = trainer
         internals.check(trainer, package)
         self._relay = packages.subclass(Relay, package, "loggers.logger.DummyLogger")(folder)
         trainer.loggers = [*trainer.loggers, self._relay]
@@ -66,17 +74,19 @@ class LightningFit(Fit[LightningSettings]):
         try:
             trainer.fit(module, **data, ckpt_path=self.saved and IN_MEMORY)
         except Stop:
-            # Lightning takes this for a failure, after which it would leave these hooks out.
+            # Lightning takes a stop for a failure, and so skips the teardown hooks.
             for each in filter(None, [trainer.datamodule, self._module]):
                 each.teardown("fit")
             raise
 
     def take_logged(self) -> dict[str, Any]:
-        now, known = dict(self._loops.callback_metrics()), self._reported
+        now = dict(self._loops.callback_metrics())
         # Lightning never drops a key, but makes a new tensor whenever one has been logged.
-        fresh = {key: value for key, value in now.items() if value is not known.get(key)}
+        fresh = {key: value for key, value in now.items() if value is not self._reported.get(key)}
         logged = self._relay.logged | self._validation.step_values | fresh
-        self._reported, self._relay.logged, self._validation.step_values = now, {}, {}
+        self._reported = now
+        self._relay.logged = {}
+        self._validation.step_values = {}
         return plain(logged)  # type: ignore[no-any-return]
 
     def moment(self) -> Moment:
@@ -88,7 +98,8 @@ class LightningFit(Fit[LightningSettings]):
 
     def trainer_state(self) -> dict[str, Any]:
         self._trainer.save_checkpoint(IN_MEMORY, weights_only=False)
-        dumped, self.checkpoint = self.checkpoint, {}
+        dumped = self.checkpoint
+        self.checkpoint = {}
         return {
             "checkpoint": checkpoint.from_lightning(dumped, self._module),
             "should_stop": self._trainer.should_stop,
@@ -103,14 +114,18 @@ class LightningFit(Fit[LightningSettings]):
 
     def on_setup_hooks_done(self) -> None:
         seed_all(self.seed)
+        self._is_seeded = True
 
     def on_optimizers_built(self) -> None:
-        trainer, package = self._trainer, self._package
+        if not self._is_seeded:
+            raise internals.missed_barrier_error()
+        trainer = self._trainer
+        package = self._package
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
         self.adopt(self._module, trainer.optimizers, schedulers)
         self._built_groups = [list(each.param_groups) for each in trainer.optimizers]
         self.results.may_overflow = getattr(trainer, "scaler", None) is not None
-        # These read what the module's own on_train_epoch_end has just logged.
+        # These callbacks read what the module's own on_train_epoch_end has just logged.
         watchers = package.callbacks.EarlyStopping, package.callbacks.Checkpoint
         for callback in (each for each in trainer.callbacks if isinstance(each, watchers)):
             before(callback, "on_train_epoch_end", self._training.flush_epoch)
@@ -141,7 +156,8 @@ class LightningFit(Fit[LightningSettings]):
     def _create(self) -> tuple[Any, Any, Any]:
         """The module, the data and the Trainer's keywords."""
         os.environ.pop(_USERS_SEED, None)  # The driver's, which a replica may have inherited.
-        code, config = self.spec.load_code(), self.config
+        code = self.spec.load_code()
+        config = self.config
         module = code["module_creator"](config)
         seed_all(int(os.getenv(_USERS_SEED, self.spec.settings.data_seed)))
         data = code["data_creator"](config) if "data_creator" in code else _NO_DATA
@@ -152,8 +168,9 @@ class LightningFit(Fit[LightningSettings]):
         return module, data, options
 
     def _take_over_loops(self) -> None:
-        loops = self._loops = internals.TrainerInternals(self._trainer)
-        self._training = Training(self, self._trainer, loops)
+        loops = internals.TrainerInternals(self._trainer)
+        self._loops = loops
+        self._training = LightningTraining(self, self._trainer, loops)
         self._validation = Validation(self, self._trainer, self._package, loops)
         self._training_loaders: int | None = None
         self._reported = {}
@@ -167,7 +184,7 @@ class LightningFit(Fit[LightningSettings]):
         loops.after_epoch(self._after_epoch)
 
     def _prepare_data(self) -> None:
-        """As Lightning's, whose own barrier has no time limit and would outlast a lost rank."""
+        """Replaces Lightning's `prepare_data`, whose barrier would wait for ever on a lost rank."""
         trainer = self._trainer
         for each in filter(None, [trainer.datamodule, self._module]):
             if trainer.is_global_zero or (each.prepare_data_per_node and not trainer.local_rank):
@@ -178,6 +195,7 @@ class LightningFit(Fit[LightningSettings]):
 
     @contextlib.contextmanager
     def _asking_for_loaders(self, is_training: bool) -> Iterator[None]:
+        """Seeds the hooks that build loaders, and tells `feed` which kind of loader comes next."""
         epoch = self.position.epoch if self._trainer.reload_dataloaders_every_n_epochs else 0
         self._training_loaders = 0 if is_training else None
         with isolated_rng(derive_seed(self._data_seed, epoch)):
@@ -185,14 +203,17 @@ class LightningFit(Fit[LightningSettings]):
         self._training_loaders = None
 
     def _begin(self) -> None:
-        trainer, package, saved = self._trainer, self._package, self.saved_trainer
+        trainer = self._trainer
+        package = self._package
+        saved = self.saved_trainer
         if saved is not None:
             for optimizer, built in zip(self.strategy.optimizers, self._built_groups, strict=True):
                 # BaseFinetuning puts in the saved groups, with the old rates.
                 if optimizer.param_groups[0] is not built[0]:
                     optimizer.param_groups = built
             self._loops.callback_metrics().update(saved["callback_metrics"])
-            self._reported, self._validation.scored = saved["callback_metrics"], saved.get("scored")
+            self._reported = saved["callback_metrics"]
+            self._validation.scored = saved.get("scored")
             if self.position.batch:
                 self._training.load_state_dict(saved["training"])
             scheduling = package.callbacks.GradientAccumulationScheduler
@@ -207,11 +228,12 @@ class LightningFit(Fit[LightningSettings]):
         self.begin(roots, [trainer, trainer.datamodule, *trainer.loggers, *trainer.callbacks])
 
     def _flush_late_logs(self) -> None:
-        if self._logs_late and not self.is_evaluating:
+        if self.is_evaluating:
+            return
+        if self._logs_late:
             self._training.flush_batch()
-        if not self.is_evaluating:
-            self._training.end_batch()
-            self.seed_alike("after a batch")
+        self._training.end_batch()
+        self.seed_alike("after a batch")
 
     def _flush_epoch(self) -> None:
         if not self.is_evaluating:
@@ -226,14 +248,15 @@ class LightningFit(Fit[LightningSettings]):
     def _after_epoch(self) -> None:
         self._training.end_epoch()
         validates = self._trainer.enable_validation and self._trainer.val_dataloaders != []
-        is_due, self._validation.has_run = self._validation.has_run or not validates, False
+        is_due = self._validation.has_run or not validates
+        self._validation.has_run = False
         # The last result waits for the end, where a callback may still change the weights.
         if is_due and not self._loops.is_fit_over:
             self.pause()
 
 
-class _Hooks:
-    """The first callback."""
+class _FirstCallback:
+    """Tells the fit where training stands, before any callback of the user's runs."""
 
     def __init__(self, fit: LightningFit) -> None:
         self._fit = fit
@@ -244,7 +267,7 @@ class _Hooks:
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         for stopper, patience in self._patiences:
-            stopper.patience = patience  # Lightning has put in the checkpoint's.
+            stopper.patience = patience  # The config wins over what Lightning has just restored.
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
         self._fit._validation.end()

@@ -17,6 +17,8 @@ def _check_trainer_config(name: str, value: Any) -> Any:
 
 @dataclass(frozen=True)
 class LightningSettings(FrameworkSettings):
+    """What `tune_sgd.lightning.as_trainable` takes."""
+
     runner = "tune_sgd.lightning.runner:LightningRunner"
     keyword_hint = "A keyword of Trainer goes inside trainer_config. "
 

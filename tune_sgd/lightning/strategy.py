@@ -3,16 +3,18 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any, Protocol
 
 import torch
 
+from tune_sgd.lightning.internals import BARRIER_AFTER_SETUP
 from tune_sgd.lightning.packages import subclass
 from tune_sgd.training.gradients import GradientAverager
 from tune_sgd.training.lockstep import Lockstep
 from tune_sgd.training.user_code import mistake
 
-#: As a path, it stands for the trial's own checkpoint.
+#: A path that stands for the trial's own checkpoint, which Lightning never reads from a file.
 IN_MEMORY = "the trial's checkpoint"
 _REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.sum,
@@ -39,18 +41,21 @@ class Owner(Protocol):
         """Whether every rank has the whole data now, so that a collective should add nothing."""
 
 
-def strategy_for(owner: Owner, package: Any) -> Any:
+def strategy_for(owner: Owner, package: ModuleType) -> Any:
     environment = subclass(ReplicaEnvironment, package, "plugins.ClusterEnvironment")(owner.comm)
     return subclass(ReplicaStrategy, package, "strategies.DDPStrategy")(owner, environment)
 
 
 class ReplicaEnvironment:
+    """A ClusterEnvironment that tells Lightning this replica's rank, and starts no process."""
+
     creates_processes_externally = True
     main_address = property(lambda _: os.getenv("MASTER_ADDR", ""))
     main_port = property(lambda _: int(os.getenv("MASTER_PORT", "0")))
 
     def __init__(self, comm: Lockstep) -> None:
-        self._rank, self._size = comm.rank, comm.size
+        self._rank = comm.rank
+        self._size = comm.size
 
     @staticmethod
     def detect() -> bool:
@@ -69,20 +74,21 @@ class ReplicaEnvironment:
         return int(os.environ["NODE_RANK"]) if self._size > 1 else 0
 
     def set_world_size(self, size: int) -> None:
-        """Lightning would work it out from `devices`, which is 1."""
+        """Does nothing: Lightning works out `size` from `devices`, which is always 1 here."""
 
     def set_global_rank(self, rank: int) -> None:
-        """As `set_world_size`."""
+        """Does nothing, like `set_world_size`."""
 
 
 class ReplicaStrategy:
-    """DDPStrategy with no wrapper. Its collectives are the trial's, so they notice a lost rank."""
+    """A DDPStrategy without DDP. It uses the trial's collectives, which notice a lost rank."""
 
     #: The trial restores optimizers and schedulers, under the current hyperparameters.
     lightning_restore_optimizer = False
 
     def __init__(self, owner: Owner, environment: Any) -> None:
-        self._owner, self._comm = owner, owner.comm
+        self._owner = owner
+        self._comm = owner.comm
         self._base.__init__(cluster_environment=environment)
 
     @property
@@ -97,7 +103,7 @@ class ReplicaStrategy:
         self._base.set_world_ranks()
 
     def configure_ddp(self) -> None:
-        """The trial averages the gradients."""
+        """Does nothing, since the trial averages the gradients."""
 
     def setup(self, trainer: Any) -> None:
         self._base.setup(trainer)
@@ -127,7 +133,8 @@ class ReplicaStrategy:
     def load_checkpoint(self, checkpoint_path: Any, **kwargs: Any) -> Any:
         if checkpoint_path != IN_MEMORY:
             return self._base.load_checkpoint(checkpoint_path, **kwargs)
-        checkpoint, self._owner.checkpoint = self._owner.checkpoint, {}
+        checkpoint = self._owner.checkpoint
+        self._owner.checkpoint = {}
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -135,7 +142,7 @@ class ReplicaStrategy:
 
     def barrier(self, name: str | None = None) -> None:
         self._gather("barrier", None)
-        if name == "post_setup":
+        if name == BARRIER_AFTER_SETUP:
             self._owner.on_setup_hooks_done()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
@@ -158,7 +165,8 @@ class ReplicaStrategy:
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> Any:
         if self._owner.acts_alone("all_gather"):
             return tensor.unsqueeze(0)
-        if len(set(shapes := self._gather("all_gather", tuple(tensor.shape)))) > 1:
+        shapes = self._gather("all_gather", tuple(tensor.shape))
+        if len(set(shapes)) > 1:
             raise mistake(
                 f"all_gather needs one shape, but the ranks have {shapes}: no batch is padded. Pad "
                 "the tensor, or give the loader drop_last=True and a size that the workers divide."
@@ -166,5 +174,5 @@ class ReplicaStrategy:
         return self._base.all_gather(tensor, group, sync_grads)
 
     def _gather(self, call: str, value: Any) -> list[Any]:
-        self._owner.acts_alone(call)
+        self._owner.acts_alone(call)  # Raises if the ranks are on different validation batches.
         return self._comm.at(f"{call}()").gather(value)

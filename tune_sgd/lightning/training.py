@@ -1,4 +1,4 @@
-"""`Training`: cuts the training batches, weighs their losses, and merges what they log."""
+"""The training steps of a Lightning trial."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,19 +7,25 @@ import torch
 
 from tune_sgd.errors import warn
 from tune_sgd.lightning.internals import TrainerInternals
-from tune_sgd.lightning.logs import Logs, Part
+from tune_sgd.lightning.logs import Logs, RankWeight
 from tune_sgd.lightning.metric_objects import metrics_in, undoing_updates
+from tune_sgd.lightning.settings import LightningSettings
 from tune_sgd.runners.framework.feeds import Place, TrainingFeed, source_of
 from tune_sgd.runners.framework.fit import Fit
 
 
-class Training:
-    def __init__(self, fit: Fit[Any], trainer: Any, loops: TrainerInternals) -> None:
+class LightningTraining:
+    """Cuts the training batches, weighs their losses, and merges what they log."""
+
+    def __init__(self, fit: Fit[LightningSettings], trainer: Any, loops: TrainerInternals) -> None:
         self.feeds: list[TrainingFeed] = []
         #: The samples that this rank has trained on in this epoch.
         self.epoch_samples = 0
-        self._fit, self._trainer, self._loops = fit, trainer, loops
+        self._fit = fit
+        self._trainer = trainer
+        self._loops = loops
         self._logs = Logs(fit.comm, loops.route_logs(True, self._log))
+        #: Each loss of this batch as [value], and after its backward pass as [value, share].
         self._losses: list[list[float]] = []
         self._undo_padding: Callable[[], None] | None = None
         self._has_warned = False
@@ -29,23 +35,24 @@ class Training:
         models = [self._trainer.lightning_module]
         sharded = fit.run.training_loader(source_of(loader, "training"), fit.seed + index, models)
         fit.places += [Place(fit.position.epoch) for _ in range(len(fit.places), index + 1)]
-        # Seeded as it is fetched, since the hooks that move and augment a batch come before ours.
+        # The feed seeds each step, since the hooks that move and augment a batch run before ours.
         self.feeds[index:] = [
             TrainingFeed(loader, sharded, fit.places[index], fit.comm, fit.seed_step)
         ]
         return self.feeds[index]
 
     def begin_batch(self, batch: Any) -> None:
-        fit, module = self._fit, self._trainer.lightning_module
+        fit = self._fit
+        module = self._trainer.lightning_module
         first, *others = [local for feed in self.feeds if (local := feed.take()) is not None]
-        fit.batch, self._losses = first, []
+        fit.batch = first
+        self._losses = []
         fit.declared = fit.declared_weight(module, batch) if fit.comm.size > 1 else None
         fit.run.samples += first.total
         self.epoch_samples += first.samples
         if not first.samples:
-            self._undo_padding = undoing_updates(
-                metrics_in(module, self._trainer.callbacks).values()
-            )
+            metrics = metrics_in(module, self._trainer.callbacks)
+            self._undo_padding = undoing_updates(metrics.values())
         is_uneven = any(each.samples * first.total != first.samples * each.total for each in others)
         if is_uneven and not (self._has_warned or fit.comm.rank):
             self._has_warned = True
@@ -56,7 +63,7 @@ class Training:
             )
 
     def on_loss(self, loss: torch.Tensor) -> None:
-        """Before its backward pass."""
+        """Records a loss just before its backward pass, to recognize it if it is logged."""
         if self._fit.comm.size > 1 and loss.numel() == 1:
             self._note_share()
             is_automatic = self._trainer.lightning_module.automatic_optimization
@@ -64,34 +71,37 @@ class Training:
             self._losses.append([loss.item() * scale])
 
     def flush_batch(self) -> None:
-        """Collective."""
+        """Collective. Merges what the ranks have logged for the current batch."""
         if (batch := self._fit.batch) is not None:
             self._note_share()
             losses = tuple((loss, share) for loss, share in self._losses)
-            self._logs.flush(Part(batch.samples, losses), batch.total)
+            self._logs.flush(RankWeight(batch.samples, losses), batch.total)
 
     def flush_epoch(self) -> None:
-        """Collective."""
-        self._logs.flush(Part(self.epoch_samples))
+        """Collective. Merges what the ranks have logged in the hooks at the epoch's end."""
+        self._logs.flush(RankWeight(self.epoch_samples))
 
     def end_batch(self) -> None:
         fit = self._fit
         if self._undo_padding is not None:
             self._undo_padding()
-        fit.batch = fit.declared = self._undo_padding = None
+            self._undo_padding = None
+        fit.batch = None
+        fit.declared = None
         fit.position.end_batch()
         fit.position.global_step = self._trainer.global_step
         fit.gradients.end_step()
 
     def end_epoch(self) -> None:
-        self._fit.batch, self.epoch_samples = None, 0
+        self.epoch_samples = 0
+        self._fit.batch = None
         self._fit.position.global_step = self._trainer.global_step
         self._fit.position.end_epoch()
         for feed in self.feeds:
             feed.end_epoch()
 
     def state_dict(self) -> dict[str, Any]:
-        """Collective."""
+        """Collective. The running totals of this epoch's logged values."""
         totals = self._loops.running_totals()
         options = {key: dict(self._logs.options[key]) for key in totals}
         for each in options.values():
@@ -100,14 +110,14 @@ class Training:
         return {"totals": totals, "options": options, "samples": samples}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Inside an epoch, after the loaders have been made."""
+        """Resumes in the middle of an epoch. The loaders must exist by now."""
         comm = self._fit.comm
         for (hook, name), (value, _) in saved["totals"].items():
             self._logs.emit(hook, name, value, saved["options"][hook, name], 1)
         self._loops.set_running_totals(saved["totals"])
         if len(saved["samples"]) == comm.size:
             self.epoch_samples = saved["samples"][comm.rank]
-        # The position counts samples, so it outlasts a new batch size. Lightning counts batches.
+        # The position counts samples, so that the batch size may change. Lightning counts batches.
         if len(self.feeds) == 1 and (left := self.feeds[0].batches_left()) is not None:
             self._loops.set_batches_done(max(0, len(self.feeds[0]) - left))
 
@@ -115,6 +125,6 @@ class Training:
         self._logs.log(hook, name, value, -1, **options)
 
     def _note_share(self) -> None:
-        """The last loss has had its backward pass by now."""
+        """Adds its share to the last recorded loss, whose backward pass is over by now."""
         if self._losses and len(self._losses[-1]) == 1:
             self._losses[-1].append(self._fit.gradients.share)

@@ -5,6 +5,8 @@ No batch is cut, so whatever `validation_step` computes is what one process woul
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -14,42 +16,55 @@ from tune_sgd.data.splitting import BatchSplitter
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.lightning.internals import TrainerInternals
-from tune_sgd.lightning.logs import Logs, Part
+from tune_sgd.lightning.logs import Logs, RankWeight
 from tune_sgd.lightning.metric_objects import Overrides, metrics_in
+from tune_sgd.lightning.settings import LightningSettings
 from tune_sgd.runners.framework.feeds import EvaluationFeed, source_of
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.training.health import weight_norms
 from tune_sgd.training.user_code import mistake
 
-#: A module or callback with one of these may work on outputs that it has collected.
+#: A module or callback with one of these hooks may work on outputs that it has collected.
 _MODULE_HOOKS = ("on_validation_epoch_end", "on_validation_end", "on_train_epoch_end")
 _CALLBACK_HOOK = "on_validation_batch_end"
 
 
+@dataclass(frozen=True, kw_only=True)
 class _Dealer(BatchSplitter):
-    def __init__(self, is_mine: Callable[[int], bool], batch_size: int) -> None:
-        vars(self).update(_is_mine=is_mine, _batch_size=batch_size)
+    """Gives this rank a batch either whole or not at all."""
 
-    _is_mine: Callable[[int], bool]
-    _batch_size: int
+    is_mine: Callable[[int], bool]
+    batch_size: int
 
     def cut(self, total: int, offset: int = 0) -> tuple[range, int]:
-        samples = total if self._is_mine(offset // self._batch_size) else 0
+        samples = total if self.is_mine(offset // self.batch_size) else 0
         return range(samples), samples
 
 
 class Validation:
-    def __init__(self, fit: Fit[Any], trainer: Any, package: Any, loops: TrainerInternals) -> None:
-        #: Whether one has run since this was last cleared, other than the sanity check.
+    """Decides whether the ranks may share a validation's batches, and merges what they log."""
+
+    def __init__(
+        self,
+        fit: Fit[LightningSettings],
+        trainer: Any,
+        package: ModuleType,
+        loops: TrainerInternals,
+    ) -> None:
+        #: Whether a validation, other than the sanity check, has run since the last result.
         self.has_run = False
         #: What was logged for single steps, which Lightning gives to its loggers alone.
         self.step_values: dict[str, Any] = {}
         #: The step and the weights that were validated last.
         self.scored: tuple[int, str] | None = None
-        self._fit, self._trainer, self._package, self._loops = fit, trainer, package, loops
+        self._fit = fit
+        self._trainer = trainer
+        self._package = package
+        self._loops = loops
+        #: Whether each rank runs only every n-th batch of the current validation.
         self._is_dealt = False
-        #: The batch that is running, its index, and its loader's.
-        self._step: tuple[Any, int, int] | None = None
+        #: The batch that is running, and its index.
+        self._step: tuple[Any, int] | None = None
         self._record = loops.route_logs(False, self._log)
         self._logs = Logs(fit.comm, self._note)
         self._loader_index = 0
@@ -61,14 +76,16 @@ class Validation:
         loops.at_end(self._score_final_weights)
 
     def feed(self, loader: Any) -> Any:
-        """What cannot be read by us is left as it is, and each rank then reads all of it."""
+        """Wraps a validation loader. One with its own `__iter__` stays, and every rank reads it."""
         if type(loader).__iter__ is not DataLoader.__iter__:
             return loader
-        fit, source = self._fit, source_of(loader, "validation")
-        can_deal = source.batch_size and not source.is_iterable
-        dealer = _Dealer(self._is_mine, source.batch_size or 1) if can_deal else None
+        fit = self._fit
+        source = source_of(loader, "validation")
+        dealer = None
+        if source.batch_size and not source.is_iterable:
+            dealer = _Dealer(is_mine=self._is_mine, batch_size=source.batch_size)
         alone = Communicator(0, 1, fit.comm.device, fit.comm.backend)
-        # By data_seed, so that every trial is scored on the same samples.
+        # Seeded by data_seed, so that every trial is scored on the same samples.
         sharded = ShardedLoader(source, alone, True, fit.spec.settings.data_seed, 1, dealer)
         fit.run.loaders.add(sharded)
         return EvaluationFeed(loader, sharded)
@@ -97,10 +114,13 @@ class Validation:
         self.has_run = not self._trainer.sanity_checking
 
     def _may_deal(self) -> bool:
-        trainer, size = self._trainer, self._fit.comm.size
-        wanted, plan = self._fit.spec.settings.shard_validation, self._loops.validation_plan()
+        trainer = self._trainer
+        package = self._package
+        size = self._fit.comm.size
+        plan = self._loops.validation_plan()
+        wanted = self._fit.spec.settings.shard_validation
         if wanted is None:
-            module, package = trainer.lightning_module, self._package
+            module = trainer.lightning_module
             users = [each for each in trainer.callbacks if is_users(each, package)]
             wanted = not (
                 any(overrides(module, hook, package.LightningModule) for hook in _MODULE_HOOKS)
@@ -120,7 +140,7 @@ class Validation:
         if self._is_dealt and index < self._fit.comm.size:
             self._refusing.set(metric for metric, _ in self._metrics)
         self._fit.seed_alike("validation", loader, index)
-        self._step = batch, index, loader
+        self._step = batch, index
         try:
             step(batch, index, loader, *rest)
         finally:
@@ -128,18 +148,19 @@ class Validation:
 
     def _end_loader(self) -> None:
         self._refusing.set(())
-        self.scored = self.scored if self._trainer.sanity_checking else self._weights_now()
+        if not self._trainer.sanity_checking:
+            self.scored = self._weights_now()
         if self._is_dealt:
-            self._logs.flush(Part(1))
+            self._logs.flush(RankWeight(1))
         else:
-            # Those that only training has updated hold each rank's own samples.
+            # Metrics that only training has updated hold each rank's own samples, and must sync.
             self._unsynced.set(m for m, n in self._metrics if not n or m.update_count != n)
 
     def _weights_now(self) -> tuple[int, str]:
         return self._trainer.global_step, weight_norms(self._fit.strategy.models).hex()
 
     def _score_final_weights(self) -> None:
-        """StochasticWeightAveraging, for one, puts in other weights after the last validation."""
+        """Validates again if a callback, such as weight averaging, changed the final weights."""
         step, weights = self._weights_now()
         is_stale = self.scored is not None and self.scored[0] == step and self.scored[1] != weights
         if any(self._fit.comm.at("the end of training").gather(is_stale)):
@@ -149,9 +170,9 @@ class Validation:
         if self._step is None:
             self._logs.log(hook, name, value, 0, **options)
             if self._is_dealt and not options["rank_zero_only"]:
-                self._logs.flush(Part(1))
+                self._logs.flush(RankWeight(1))
             return
-        batch, index, _ = self._step
+        batch, index = self._step
         is_mean = getattr(options["reduce_fx"], "__name__", options["reduce_fx"]) in ("mean", "avg")
         needs_size = options["on_epoch"] and is_mean and not hasattr(value, "compute")
         if self._is_dealt and needs_size and options["batch_size"] is None:
@@ -167,7 +188,7 @@ class Validation:
             self.step_values[key] = value.detach()
 
 
-def is_users(callback: Any, package: Any) -> bool:
+def is_users(callback: Any, package: ModuleType) -> bool:
     return not type(callback).__module__.startswith((package.__name__, "tune_sgd."))
 
 

@@ -61,3 +61,23 @@ def test_a_private_name_that_is_gone_is_named(trials, monkeypatch):
     monkeypatch.delattr("transformers.Trainer._run_epoch")
     with pytest.raises(SettingsError, match=r"no _run_epoch.*install transformers"):
         trials.start(recipes.spec(workers=0)).rows(1)
+
+
+def test_a_counter_that_is_gone_once_training_begins_is_named(trials, monkeypatch):
+    begin = tf.trainer_callback.CallbackHandler.on_train_begin
+    trainers = []
+
+    def create(self, *args, original=tf.Trainer.__init__, **kwargs):
+        original(self, *args, **kwargs)
+        trainers.append(self)
+
+    def begin_without_counter(*args):
+        del trainers[-1]._total_loss_scalar
+        return begin(*args)
+
+    monkeypatch.setattr(tf.Trainer, "__init__", create)
+    monkeypatch.setattr(
+        tf.trainer_callback.CallbackHandler, "on_train_begin", begin_without_counter
+    )
+    with pytest.raises(SettingsError, match=r"no _total_loss_scalar.*install transformers"):
+        trials.start(recipes.spec(workers=0)).rows(1)

@@ -105,7 +105,21 @@ def test_the_first_rank_alone_may_read_the_metrics(trials, reader):
     assert row["train_acc_epoch"] == pytest.approx(expected["train_acc_epoch"])
 
 
-def test_a_private_name_that_is_gone_is_named(trials, monkeypatch):
-    monkeypatch.delattr("lightning.pytorch.loops._EvaluationLoop._store_dataloader_outputs")
-    with pytest.raises(SettingsError, match=r"no .*_store_dataloader_outputs.*install lightning"):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_EvaluationLoop._store_dataloader_outputs",
+        "_EvaluationLoop._is_sequential",
+        "_TrainingEpochLoop._broadcast_sigterm_tensor",
+    ],
+)
+def test_a_private_name_that_is_gone_is_named(trials, monkeypatch, name):
+    monkeypatch.delattr(f"lightning.pytorch.loops.{name}")
+    with pytest.raises(SettingsError, match=rf"no .*{name.split('.')[1]}.*install lightning"):
+        trials.start(recipes.spec(workers=0)).rows(1)
+
+
+def test_a_lightning_without_the_barrier_that_seeds_is_refused(trials, monkeypatch):
+    monkeypatch.setattr("lightning.pytorch.trainer.call._call_setup_hook", lambda trainer: None)
+    with pytest.raises(SettingsError, match=r"no 'post_setup' barrier.*install lightning"):
         trials.start(recipes.spec(workers=0)).rows(1)
