@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tune_sgd.analysis.experiment import Experiment, load_experiment
     from tune_sgd.checkpoint import load_model
     from tune_sgd.distributed_sgd import DistributedSGD
-    from tune_sgd.pool.local_ray.start import init
+    from tune_sgd.pool.start_ray import init
     from tune_sgd.runners.function.context import TrialContext
     from tune_sgd.runners.operator.operator import TrainingOperator
     from tune_sgd.sweeps.front import sweep
@@ -37,7 +37,7 @@ _HOMES = {
     "TrainingOperator": "runners.operator.operator",
     "TrialContext": "runners.function.context",
     "as_trainable": "trial.function",
-    "init": "pool.local_ray.start",
+    "init": "pool.start_ray",
     "load_experiment": "analysis.experiment",
     "load_model": "checkpoint",
     "loggers": "trial.loggers",

@@ -8,17 +8,6 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
-#: What using one of Ray's private names raises, once Ray has moved or changed it.
-RAY_CHANGED = (AttributeError, ImportError, KeyError, TypeError)
-
-
-def warn_changed(fault: str, error: Exception) -> None:
-    warn(
-        f"This version of Ray differs from what tune_sgd expects ({error!r}), so it may be that "
-        f"{fault}. Upgrade tune_sgd, or install Ray 2.61."
-    )
-
-
 class TuneSGDError(Exception):
     """Base class of every error of this package."""
 

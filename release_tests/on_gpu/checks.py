@@ -224,7 +224,7 @@ def the_step_never_waits_for_the_gpu(machine):
 
 _FORKING = """
 import os, sys
-from tune_sgd.pool.local_ray import fork_server
+from tune_sgd.patches.local_ray import fork_server
 
 for module in fork_server.PRELOAD:
     if not module.startswith(("ray.", "tune_sgd.trial.")):

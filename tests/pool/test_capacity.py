@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tune_sgd.pool.capacity import fits, shortfall
+from tune_sgd.pool.capacity import shortfall
 from tune_sgd.settings.groups import PoolSettings
+from tune_sgd.utils.bundles import fits
 
 
 @given(

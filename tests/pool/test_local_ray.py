@@ -24,8 +24,8 @@ from tests import toys
 from tests.conftest import ROOT, wait_until
 from tests.trial import sweeps
 from tune_sgd import PyTorchTrainer, SettingsError
-from tune_sgd.pool.local_ray import fork_server, shim
-from tune_sgd.pool.local_ray.node import LocalNode, starting_locally
+from tune_sgd.patches.local_ray import fork_server, shim
+from tune_sgd.patches.local_ray.node import LocalNode, starting_locally
 
 
 @contextlib.contextmanager
@@ -87,7 +87,7 @@ def test_each_front_starts_ray_through_init(no_ray, monkeypatch, tmp_path, front
 
 def test_nothing_else_starts_ray():
     files = (ROOT / "tune_sgd").rglob("*.py")
-    assert [file.name for file in files if " ray.init(" in file.read_text()] == ["start.py"]
+    assert [file.name for file in files if " ray.init(" in file.read_text()] == ["start_ray.py"]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +115,7 @@ def test_a_cluster_is_joined_as_ray_joins_it(
 
 def test_a_changed_ray_is_started_with_a_warning(no_ray, monkeypatch):
     calls = []
+    monkeypatch.setattr(ray, "__version__", "3.0.0")
     monkeypatch.delattr(node.Node, "start_api_server")
     monkeypatch.setattr(ray, "init", lambda **options: calls.append(options))
     context = types.SimpleNamespace(get_node_id=str, get_job_id=str)
@@ -250,7 +251,8 @@ class TestWithoutThreadLimit:
 
     def test_workers_start_without_the_server(self):
         assert in_actors(is_forked) == [True]
-        (server,) = [p for p in psutil.Process().children() if "fork_server" in str(p.cmdline())]
+        alive = [p for p in psutil.Process().children() if p.status() != psutil.STATUS_ZOMBIE]
+        (server,) = [p for p in alive if "fork_server" in str(p.cmdline())]
         server.kill()
         assert in_actors(is_forked) == [False]
 
@@ -272,7 +274,7 @@ def test_only_a_plain_runtime_env_is_forked(context, added):
 
 ASKING_CUDA = """
 import torch
-from tune_sgd.pool.local_ray import fork_server
+from tune_sgd.patches.local_ray import fork_server
 
 for name in ("is_available", "device_count", "_lazy_init"):
     setattr(torch.cuda, name, lambda *args, name=name: print(name))

@@ -70,6 +70,7 @@ def test_a_second_ctrl_c_leaves_no_worker(small_ray, tmp_path, handlers, during)
 
 def test_no_workaround_starts_in_another_tune_run(small_ray, bare_tune, tmp_path):
     patches.install()
+    base.install(*base.WORKAROUNDS)
     # A workaround is a generator function, so this sees one start, whatever it would then do.
     codes = {each.around.__code__ for each in base.WORKAROUNDS.values()}
     started = set()
@@ -105,6 +106,7 @@ def test_a_stopper_is_asked_once_in_each_of_tunes_passes(small_ray, bare_tune, t
             self.passes += 1
 
     patches.install()
+    base.install(*base.WORKAROUNDS)
     for trainable, extra in [(Counter, 0), (quick(), 1)]:
         counts = Counting()
         sweeps.run(trainable, tmp_path, config={"lr": 1}, stop=counts, callbacks=[counts])

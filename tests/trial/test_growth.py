@@ -17,7 +17,8 @@ from tests import toys
 from tests.conftest import ROOT, wait_until
 from tests.trial import sweeps
 from tune_sgd import PopulationBasedTraining, load_experiment, sweep
-from tune_sgd.pool import capacity, idle
+from tune_sgd.patches.cluster import cluster_status
+from tune_sgd.pool import idle
 from tune_sgd.pool.launchers.ray_actors import RayLauncher
 from tune_sgd.settings.groups import PoolSettings
 
@@ -96,9 +97,7 @@ def test_a_replica_that_finds_its_place_taken_is_hidden_from_the_autoscaler(big_
     # Sent later, so once the autoscaler sees this one it has had the chance to see the replica.
     task = ray.remote(num_cpus=3)(lambda: True).remote()
     try:
-        (demand,) = wait_until(
-            lambda: capacity.cluster_status().resource_demands.ray_task_actor_demand
-        )
+        (demand,) = wait_until(lambda: cluster_status().resource_demands.ray_task_actor_demand)
         assert [each.bundle for each in demand.bundles_by_count] == [{"CPU": 3}]
         assert not launcher.wait([handle.placed], 1, 0)
     finally:

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import pickle
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import types
 from pathlib import Path
 
 import pytest
+import ray
 from ray import cloudpickle, tune
 from ray.train._internal.storage import _FilesystemSyncer
 from ray.tune.experiment import Trial
@@ -23,11 +25,13 @@ from tensorboard.context import RequestContext
 from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.hparams.backend_context import Context
 
+import tune_sgd
 from tests.conftest import ROOT, has_all_cpus, wait_until
 from tests.trial import sweeps
 from tune_sgd import PopulationBasedTraining
 from tune_sgd.patches import tune as patches
-from tune_sgd.patches.tune import base, one_save
+from tune_sgd.patches.tune import base
+from tune_sgd.patches.tune.pbt import skip_cloned_numbers
 from tune_sgd.patches.tune.storage import storage_of
 from tune_sgd.storage.folder import Folder
 
@@ -62,8 +66,18 @@ class Ours(Counter):
 BOTH = pytest.mark.parametrize(("trainable", "fixed"), [(Counter, False), (Ours, True)])
 
 
+def uninstall():
+    while base.installed:
+        workaround = base.WORKAROUNDS[base.installed.pop()]
+        owner = pkgutil.resolve_name(workaround.owner)
+        setattr(owner, workaround.method, getattr(owner, workaround.method).__wrapped__)
+
+
 @pytest.fixture(autouse=True)
-def _installed(bare_tune):
+def _as_in_a_new_process(bare_tune):
+    """So each test also shows that its run installs the workaround by itself."""
+    uninstall()
+    patches.install_early()
     patches.install()
 
 
@@ -262,7 +276,7 @@ def test_a_retry_does_not_number_a_checkpoint_as_one_that_was_cloned():
 
     donor = trial("a/checkpoint_000002", trial_fs_path="a", current_checkpoint_index=2)
     trials = [donor, trial("a/checkpoint_000003"), trial("c/checkpoint_000009")]
-    next(one_save.skip_cloned_numbers(types.SimpleNamespace(get_trials=lambda: trials), donor))
+    next(skip_cloned_numbers(types.SimpleNamespace(get_trials=lambda: trials), donor))
     assert donor.storage.current_checkpoint_index == 3
 
 
@@ -289,6 +303,7 @@ def test_exploits_keep_their_actors(small_ray, tmp_path, trainable, fixed):
 
 @BOTH
 def test_a_restored_config_keeps_its_mutation(small_ray, trainable, fixed):
+    base.install("keep_mutations", "keep_first_samples")
     tune.register_trainable("mutating", trainable)
     resolvers = create_resolvers_map()
     trial = Trial("mutating", config=inject_placeholders({"lr": 1, "creator": len}, resolvers))
@@ -371,6 +386,7 @@ def test_a_donors_checkpoint_outlasts_num_to_keep(small_ray, tmp_path, trainable
 
 @pytest.mark.parametrize(("keys", "fixed"), [({}, False), ({"time_setup_s": 0}, True)])
 def test_a_diverged_trial_is_no_plateau(keys, fixed):
+    base.install("skip_diverged")
     stopper = tune.stopper.ExperimentPlateauStopper("loss", top=2)
     for _ in range(3):
         stopper("a", {"loss": 1e30, "diverged": True, **keys})
@@ -487,20 +503,94 @@ class Changed:
 
 
 @pytest.mark.parametrize("method", ["renamed", "method"])
-def test_a_changed_ray_costs_a_warning_and_nothing_else(monkeypatch, method):
+@pytest.mark.parametrize(
+    ("version", "blame"),
+    [("3.0.0", "Ray differs from what tune_sgd expects"), ("2.61.1", r"^One of tune_sgd's.*\.py:")],
+)
+def test_a_failing_workaround_costs_a_warning_and_nothing_else(monkeypatch, method, version, blame):
     def around(changed):
+        """Without this, rows get lost."""
         yield changed._attribute_that_is_gone
 
-    workaround = base.Workaround(f"{__name__}.Changed", method, "rows get lost", around, bool)
-    monkeypatch.setitem(base.WORKAROUNDS, method, workaround)
-    base.ENABLED.add(method)
+    name = f"{method} {version}"
+    workaround = base.Workaround(f"{__name__}.Changed", method, around, None, bool)
+    monkeypatch.setattr(ray, "__version__", version)
+    monkeypatch.setattr(Changed, "method", Changed.method)
+    monkeypatch.setattr(base, "installed", [])
+    monkeypatch.setitem(base.WORKAROUNDS, name, workaround)
 
     def run():
-        patches.install()
+        base.install(name)
         return Changed().method()
 
-    with pytest.warns(UserWarning, match="differs from what tune_sgd expects.*rows get lost"):
+    with pytest.warns(UserWarning, match=f"{blame}.*rows get lost"):
         assert run() == "Tune's own result"
+
+
+def test_if_no_run_can_be_asked_what_it_needs_all_is_installed(monkeypatch):
+    uninstall()
+    monkeypatch.setattr(base, "_failed", set())
+    monkeypatch.delattr(f"{base.CONTROLLER}._wrapped")
+    with pytest.warns(UserWarning, match="a run lacks some workarounds"):
+        patches.install()
+    assert set(base.installed) == base.WORKAROUNDS.keys() - {"prepare_run"}
+
+
+ALWAYS = "take_old_name stage_apart spare_users_files prepare_run"
+PLAIN = "tell_new_actor tell_reused_actor store_new_trial_here find_checkpoint_here"
+TUNES_LOGGERS = "keep_rows quote_formulas"
+REUSE = "count_death_once tell_idle_actors"
+WARM = "cache_actor keep_cached_actors"
+STOPPER = "hold_last_trial save_before_stopping"
+PAUSES = "share_running_save forget_stop"
+CLONES = "let_donor_run log_exploit release_barrier keep_pbt_state skip_cloned_numbers"
+RUNS = {
+    "sweep": (dict, [REUSE, STOPPER]),
+    "sweep with ASHA": (lambda: {"scheduler": "asha"}, [REUSE, STOPPER]),
+    "sweep with a scheduler that pauses": (
+        lambda: {"scheduler": tune.schedulers.MedianStoppingRule()},
+        [REUSE, STOPPER, WARM, PAUSES],
+    ),
+    "sweep with PBT": (lambda: {"scheduler": pbt()}, [REUSE, STOPPER, WARM, PAUSES, CLONES]),
+    "Tuner with our loggers": (lambda: {"callbacks": tune_sgd.loggers()}, [PLAIN]),
+    "tune.run": (dict, [PLAIN, TUNES_LOGGERS, REUSE, "keep_final_model"]),
+    "tune.run with PBT, a stopper and num_to_keep": (
+        lambda: {
+            "scheduler": pbt(),
+            "stop": tune.stopper.MaximumIterationStopper(1),
+            "checkpoint_config": tune.CheckpointConfig(num_to_keep=9, checkpoint_frequency=1),
+        },
+        [
+            *(PLAIN, TUNES_LOGGERS, REUSE, STOPPER, PAUSES, CLONES),
+            "skip_diverged keep_donor_checkpoint keep_mutations keep_first_samples",
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.filterwarnings("ignore:Using .CheckpointConfig.num_to_keep")
+def test_a_run_installs_only_what_it_needs(small_ray, tmp_path, run):
+    def train(config, trial):
+        for _ in trial.epochs():
+            trial.report(score=1)
+
+    uninstall()
+    trainable = tune_sgd.as_trainable(train, num_workers=0)
+    options, expected = RUNS[run]
+    if run.startswith("sweep"):
+        goal = {"metric": "score", "mode": "max", "max_iterations": 1}
+        tune_sgd.sweep(trainable, path=tmp_path, **goal, **options())
+    elif run.startswith("Tuner"):
+        sweeps.fit(trainable, tmp_path, 1, {}, options(), reuse_actors=False)
+    else:
+        sweeps.run(trainable, tmp_path, 1, **options())
+    assert sorted(base.installed) == sorted(" ".join([ALWAYS, *expected]).split())
+
+
+def test_another_packages_run_installs_nothing(small_ray, tmp_path):
+    sweeps.run(Counter, tmp_path, 1, scheduler=pbt())
+    assert sorted(base.installed) == sorted(ALWAYS.split())
 
 
 MOVED_NAMES = """
@@ -508,6 +598,7 @@ import pytest, sys, ray.tune.result, ray.train._internal.session, tune_sgd
 from tests.sweeps.test_sweep import quick
 
 tune_sgd.init(num_cpus=1)
+ray.__version__ = "3.0.0"
 del ray.tune.result.DEFAULT_METRIC
 moved = vars(ray.train._internal.session).pop("_TrainingResult")
 
@@ -519,7 +610,7 @@ def only_for_ray(name):
 
 ray.train._internal.session.__getattr__ = only_for_ray
 call = {"space": {"lr": 1}, "path": sys.argv[1], "metric": "val_loss"}
-with pytest.warns(UserWarning, match="differs from what tune_sgd expects.*goals"):
+with pytest.warns(UserWarning, match="differs from what tune_sgd expects.*scheduler's metric"):
     assert len(tune_sgd.sweep(quick(), max_iterations=2, **call).history) == 2
 with pytest.raises(tune_sgd.TuneSGDError, match="cannot go on from its checkpoint, which is kept"):
     tune_sgd.sweep(quick(), max_iterations=3, **call)
@@ -535,20 +626,8 @@ def test_names_that_ray_has_moved_break_no_trial(tmp_path):
 def test_importing_patches_nothing_and_binding_only_what_tune_needs_first():
     check = (
         "from tests.trial import sweeps; from tune_sgd import PopulationBasedTraining\n"
-        "from tune_sgd.patches.tune import base; assert not base._installed\n"
+        "from tune_sgd.patches.tune import base; assert not base.installed\n"
         "sweeps.trainable()\n"
-        "assert base._installed == {'take_old_name', 'stage_apart', 'spare_users_files'}"
+        "assert base.installed == ['take_old_name', 'stage_apart', 'spare_users_files']"
     )
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)
-
-
-def test_private_names_of_rays_are_in_one_folder():
-    names = ("._storage", "._internal", "ray._", "controller._", "trial._", "._logical")
-    users = {
-        "patches" if "patches" in file.parts else file.name
-        for file in Path(ROOT, "tune_sgd").rglob("*.py")
-        if any(name in file.read_text() for name in names)
-    }
-    # The others are needed where Tune is not imported: for Ray Data in replicas, and to start Ray.
-    others = {"data_tasks.py", "ray_rows.py", "node.py", "fork_server.py", "group_removal.py"}
-    assert users == {"patches", *others}

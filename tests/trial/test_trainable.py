@@ -15,7 +15,7 @@ from tests import toys
 from tests.toys import PLAIN, REGRESSION, assert_close, plain_training
 from tests.trial import sweeps
 from tune_sgd import PyTorchTrainable, PyTorchTrainer, TrainingOperator, load_model
-from tune_sgd.pool import capacity
+from tune_sgd.patches.cluster import may_autoscale
 
 
 class Whereabouts(TrainingOperator):
@@ -202,7 +202,7 @@ def test_a_cluster_that_may_autoscale_is_waited_for(start_ray, monkeypatch, capl
     # An autoscaler starts each node with its type in this variable.
     monkeypatch.setenv("RAY_NODE_TYPE_NAME", "head-group")
     start_ray({"num_cpus": 1})
-    assert capacity.may_autoscale()
+    assert may_autoscale()
     with pytest.warns(UserWarning, match="wait for the cluster to grow: num_workers=2 needs 3"):
         request = PyTorchTrainable.default_resource_request({"num_workers": 2})
     assert request.required_resources == {"CPU": 3}

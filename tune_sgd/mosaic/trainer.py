@@ -9,9 +9,9 @@ from ray import tune
 
 from tune_sgd.errors import SettingsError, TuneSGDError
 from tune_sgd.mosaic.settings import ComposerSettings
+from tune_sgd.patches.cluster import may_autoscale
 from tune_sgd.patches.tune.interrupts import ending_cleanly
-from tune_sgd.pool import capacity
-from tune_sgd.pool.local_ray.start import init
+from tune_sgd.pool.start_ray import init
 from tune_sgd.settings.checks import refuse
 from tune_sgd.settings.declaration import function_taking, method_taking
 from tune_sgd.settings.sources import SettingsSource, resolve, resolve_resources
@@ -83,7 +83,7 @@ class MosaicTrainer:
         """
         init()
         problem = resources.shortfall(*resolve_resources(self._trainable._bound))
-        if problem and not capacity.may_autoscale():
+        if problem and not may_autoscale():
             raise SettingsError(problem)
         run_config = self._run_config or tune.RunConfig()
         if not run_config.callbacks:

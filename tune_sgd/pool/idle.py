@@ -13,7 +13,8 @@ from typing import Any
 
 import ray
 
-from tune_sgd.pool import capacity
+from tune_sgd.patches.cluster import cluster_status
+from tune_sgd.utils.bundles import fits, times_it_fits
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +57,8 @@ class IdleResources:
         return self._free.pop(0), f"{_NAME}{self._owner} {uuid.uuid4().hex}"
 
     def _look(self, placement: str) -> None:
-        status = capacity.cluster_status()
-        rooms = {
+        status = cluster_status()
+        rooms: dict[Any, dict[str, float]] = {
             node.node_id: {each.resource_name: each.total - each.used for each in usage.usage}
             for node in (*status.active_nodes, *status.idle_nodes)
             if (usage := node.resource_usage) and node.node_status != "DRAINING"
@@ -66,7 +67,7 @@ class IdleResources:
         waiting = _bundles(demands.placement_group_demand) + [
             bundle
             for bundle in _bundles(demands.ray_task_actor_demand)
-            if bundle and not capacity.fits([*rooms.values()], {}, bundle, 1)
+            if bundle and not fits([*rooms.values()], {}, bundle, 1)
         ]
         self._is_wanted = any(bundle.keys() & self._worker.keys() for bundle in waiting)
         here = ray.get_runtime_context().get_node_id()
@@ -74,7 +75,7 @@ class IdleResources:
             node
             for node in sorted(rooms, key=lambda node: node != here)
             if not self._is_wanted and (node == here or placement != "STRICT_PACK")
-            for _ in range(capacity.times_it_fits(self._worker, rooms[node]))
+            for _ in range(times_it_fits(self._worker, rooms[node]))
         ]
 
     def _share(self, patience_s: float) -> int:

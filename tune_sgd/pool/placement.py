@@ -9,9 +9,9 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from tune_sgd.errors import SettingsError
+from tune_sgd.patches.cluster import may_autoscale, remove_group
 from tune_sgd.pool import capacity
-from tune_sgd.pool.group_removal import remove_group
-from tune_sgd.pool.local_ray.start import init
+from tune_sgd.pool.start_ray import init
 from tune_sgd.settings.groups import PoolSettings
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Reservation:
             if problem := capacity.shortfall(free, pool, owner="the enclosing placement group"):
                 raise SettingsError(f"{problem} In a sweep, use PyTorchTrainer.as_trainable.")
         elif problem := capacity.shortfall(capacity.cluster_nodes(), pool):
-            if not capacity.may_autoscale():
+            if not may_autoscale():
                 raise SettingsError(problem)
             logger.warning("Waiting for the cluster to grow: %s", problem)
 

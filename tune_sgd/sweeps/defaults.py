@@ -5,6 +5,7 @@ from typing import Any
 from ray.tune import schedulers
 
 from tune_sgd.errors import SettingsError
+from tune_sgd.patches import tune as patches
 from tune_sgd.patches.tune.goals import goal_of_sweep
 from tune_sgd.settings.sources import SettingsSource
 from tune_sgd.trial.trainable import PoolTrainable
@@ -36,6 +37,8 @@ def with_defaults(
     max_iterations: int | None,
 ) -> type[PoolTrainable]:
     """A subclass with the settings that `sweep` prefers, and with the sweep's goal."""
+    # Before the run makes its staging folder, also for a trainable that `as_trainable` never saw.
+    patches.install()
     # With half the trials diverged, ASHA itself would stop nobody.
     is_asha = isinstance(scheduler, schedulers.ASHAScheduler)
     values = {"coordinator_cpus": 0.0, "stop_on_divergence": is_asha}

@@ -17,7 +17,7 @@ from ray.tune.schedulers import ResourceChangingScheduler
 from tune_sgd.analysis.experiment import load_experiment
 from tune_sgd.errors import SettingsError
 from tune_sgd.patches.tune.interrupts import ending_cleanly
-from tune_sgd.pool.local_ray.start import init
+from tune_sgd.pool.start_ray import init
 from tune_sgd.sweeps.arguments import unknown_metric
 from tune_sgd.sweeps.defaults import with_defaults
 from tune_sgd.sweeps.progress import Progress

@@ -1,21 +1,18 @@
 """Loggers that take the place of Tune's defaults, without their faults."""
 
 import csv
-import json
 from pathlib import Path
 from typing import Any
 
-import pyarrow.fs
 from ray.tune import Callback
 from ray.tune.experiment import Trial
 from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCallback
-from ray.tune.utils import flatten_dict
-from ray.tune.utils.util import SafeFallbackEncoder
 
+from tune_sgd.patches.tune.loggers import csv_row_of, json_of
+from tune_sgd.patches.tune.storage import storage_of
 from tune_sgd.storage import history
 from tune_sgd.utils.files import replacing
 from tune_sgd.utils.metrics import is_number, is_score
-from tune_sgd.utils.spreadsheets import inert_row
 
 
 def loggers() -> list[Callback]:
@@ -28,18 +25,22 @@ def loggers() -> list[Callback]:
 
 
 class JsonLogger(JsonLoggerCallback):
+    """Appends to result.json, and never replaces it by an older copy."""
+
     def log_trial_start(self, trial: Trial) -> None:
         _local_file(trial, "result.json")
         self.update_config(trial, trial.config)
 
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
         with _local_file(trial, "result.json").open("a") as file:
-            file.write(json.dumps(result, cls=SafeFallbackEncoder) + "\n")
+            file.write(json_of(result) + "\n")
 
 
 class CsvLogger(CSVLoggerCallback):
+    """Appends to progress.csv, and adds a column for each key that comes late."""
+
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
-        row = inert_row(flatten_dict({k: v for k, v in result.items() if k != "config"}))
+        row = csv_row_of(result)
         path = _local_file(trial, "progress.csv")
         with path.open(newline="", encoding="utf-8") as file:
             columns = next(csv.reader(file), [])
@@ -51,6 +52,8 @@ class CsvLogger(CSVLoggerCallback):
 
 
 class TensorBoardLogger(TBXLoggerCallback):
+    """Writes one event file for a trial, with its hyperparameters as curves too."""
+
     def __init__(self) -> None:
         super().__init__()
         self._writing: set[str] = set()
@@ -88,14 +91,15 @@ def _plain_hyperparameters(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _local_file(trial: Any, name: str) -> Path:
-    """The file in the staging folder. A restored experiment takes it from storage, once."""
+    """A log file in the trial's staging folder. A restored trial takes it from storage, once."""
     path = Path(trial.local_path, name)
     if not path.exists():
         trial.init_local_path()
-        filesystem, stored = trial.storage.storage_filesystem, f"{trial.path}/{name}"
+        storage = storage_of(trial)
+        stored = f"{trial.path}/{name}"
         content = b""
-        if filesystem.get_file_info(stored).type == pyarrow.fs.FileType.File:
-            with filesystem.open_input_stream(stored) as stream:
+        if storage and storage.filesystem.get_file_info(stored).is_file:
+            with storage.filesystem.open_input_stream(stored) as stream:
                 content = stream.read()
         # An earlier sweep may have used a folder of this name.
         if b"trial_id" in content and trial.trial_id.encode() not in content:

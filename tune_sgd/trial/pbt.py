@@ -1,25 +1,20 @@
 """Tune's population-based training, with the defaults and guards that these trials want."""
 
-import contextlib
 import functools
 import math
-import re
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ray.tune import schedulers
 from ray.tune.experiment import Trial
 from ray.tune.search.sample import Categorical, Float, Integer, Quantized
 
 from tune_sgd.errors import warn
-from tune_sgd.patches.tune.base import is_ours
+from tune_sgd.patches.tune.base import Controller, is_ours
+from tune_sgd.patches.tune.pbt import WithoutReuseAdvice
 from tune_sgd.trial import resources
 
-_TUNES_ADVICE = "Consider boosting PBT performance"
 
-
-class PopulationBasedTraining(schedulers.PopulationBasedTraining):
+class PopulationBasedTraining(WithoutReuseAdvice):
     """Takes the arguments of Tune's `PopulationBasedTraining`, and differs from it in four ways.
 
     - It counts in `training_iteration`, and then perturbs after each one unless told otherwise.
@@ -54,25 +49,14 @@ class PopulationBasedTraining(schedulers.PopulationBasedTraining):
         hook = explore if mutations else custom_explore_fn
         super().__init__(*timing, *mutating, hook, *args, **kwargs)
 
-    @property
-    def supports_buffered_results(self) -> bool:
-        """Tune reads this just before it advises `reuse_actors`, which this class does without."""
-        warnings.filterwarnings("ignore", _TUNES_ADVICE)
-        return bool(super().supports_buffered_results)
-
-    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
-        """Tune calls this just after that advice, which other runs should still get."""
-        with contextlib.suppress(ValueError):
-            ours = ("ignore", re.compile(_TUNES_ADVICE, re.IGNORECASE), Warning, None, 0)
-            warnings.filters.remove(ours)  # type: ignore[attr-defined]
-        return super().set_search_properties(metric, mode, **spec)
-
-    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+    def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
         super().on_trial_add(tune_controller, trial)
         # Keys that only `hyperparam_mutations` names have just been filled in.
         _reserve_for_config(trial)
 
-    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
+    def on_trial_result(
+        self, tune_controller: Controller, trial: Trial, result: dict[str, Any]
+    ) -> str:
         configs = [(each, each.config) for each in tune_controller.get_trials()]
         decision = super().on_trial_result(tune_controller, trial, result)
         for each, config in configs:
@@ -116,7 +100,9 @@ def _confined(value: Any, space: Any) -> Any:
         return {key: _confined(item, space.get(key)) for key, item in value.items()}
     if not isinstance(space, Float | Integer):
         return value
-    lower, upper, sampler = space.lower, space.upper, space.get_sampler()
+    lower = space.lower
+    upper = space.upper
+    sampler = space.get_sampler()
     if isinstance(sampler, Quantized):
         # The grid includes the upper bound.
         least, most = (bound / sampler.q for bound in (lower, upper))

@@ -6,9 +6,11 @@ import ray
 from ray.tune import PlacementGroupFactory
 
 from tune_sgd.errors import SettingsError, warn
+from tune_sgd.patches.cluster import may_autoscale
 from tune_sgd.pool import capacity
 from tune_sgd.pool.placement import Bundle
 from tune_sgd.settings.groups import PoolSettings, TrialSettings
+from tune_sgd.utils.bundles import fits
 
 
 def placeholder_request() -> PlacementGroupFactory:
@@ -29,7 +31,7 @@ def full_request(pool: PoolSettings, trial: TrialSettings) -> PlacementGroupFact
 
 def request(pool: PoolSettings, trial: TrialSettings) -> PlacementGroupFactory:
     problem = shortfall(pool, trial) if ray.is_initialized() else None
-    if problem and not capacity.may_autoscale():
+    if problem and not may_autoscale():
         return placeholder_request()
     if problem:
         warn(f"Trials will wait for the cluster to grow: {problem}")
@@ -69,7 +71,7 @@ def fit_to_reservation(
     bundles = [
         Bundle(group, index)
         for index, bundle in list(enumerate(got.bundles))[first:]
-        if capacity.fits([bundle], {}, pool.resources, 1)
+        if fits([bundle], {}, pool.resources, 1)
     ]
     if got == asked or (not bundles and first < len(got.bundles)):
         # The user's reservation, as by tune.with_resources: the config decides.

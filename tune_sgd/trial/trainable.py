@@ -16,13 +16,14 @@ from ray.tune import PlacementGroupFactory, Trainable
 
 from tune_sgd.errors import SettingsError, warn
 from tune_sgd.patches import tune as patches
+from tune_sgd.patches.ray_data import check_pipelines
 from tune_sgd.patches.tune.storage import (
-    Goal,
+    TrialGoal,
+    checkpoint_in,
     quiet_checkpoint_logs,
     storage_of,
     undoing_failed_save,
 )
-from tune_sgd.pool.capacity import guard_data_tasks
 from tune_sgd.pool.devices import show_gpus
 from tune_sgd.pool.growth import Growth
 from tune_sgd.pool.launchers.base import Launcher
@@ -61,7 +62,7 @@ class PoolTrainable(Trainable):
     _bound_keys: ClassVar[set[tuple[Any, ...]]] = set()
     _checksums: ClassVar[dict[str, str]] = {}
     #: Bound by `sweep`. Under plain Tune, the goal comes with the trial's storage.
-    _bound_goal: ClassVar[Goal | None] = None
+    _bound_goal: ClassVar[TrialGoal | None] = None
     #: For a trainable that is built by hand. Under Tune, replicas are actors in its reservation.
     _launcher_class: ClassVar[type[Launcher]] = RayLauncher
 
@@ -79,8 +80,7 @@ class PoolTrainable(Trainable):
     @classmethod
     def _bind(cls, source: SettingsSource) -> type[Self]:
         resolve_resources(source)
-        # Tune needs these before it calls any method of the trainable.
-        patches.install("restored_name", "staging")
+        patches.install_early()
         bound = source.serialize(cls._launcher_class.serialized)
         attributes = {
             "_bound": bound,
@@ -140,7 +140,7 @@ class PoolTrainable(Trainable):
         launcher = self._new_launcher(spec, config)
         self._end_history()
         if not launcher.settings.num_workers:
-            guard_data_tasks()
+            check_pipelines()
         if self._session is not None and _can_keep(self._session, spec, launcher.settings):
             self._session.pool.configure(launcher.settings)
             self._session.begin(spec)
@@ -230,15 +230,17 @@ class PoolTrainable(Trainable):
             tempfile.TemporaryDirectory() as scratch,
             undoing_failed_save(self, Path(folder or scratch)),
         ):
-            saved: Any = super().save(folder or (scratch if storage_of(self) else None))
-            if saved.checkpoint.filesystem.type_name == "local":
-                path = Path(saved.checkpoint.path)
+            saved = super().save(folder or (scratch if storage_of(self) else None))
+            checkpoint: Any = checkpoint_in(saved)
+            if checkpoint and checkpoint.filesystem.type_name == "local":
+                path = Path(checkpoint.path)
                 list_checkpoint_files(path, names_in(Path(scratch)))
                 sync(*path.rglob("*"), path, path.parent)
         return saved
 
     def _end_history(self) -> None:
-        history, self._history = self._history, None
+        history = self._history
+        self._history = None
         if history is not None:
             history.flush()
 
@@ -251,9 +253,9 @@ class PoolTrainable(Trainable):
         folder = storage.path if storage and storage.filesystem.type_name == "local" else None
         return TrialInfo(self.trial_id, folder or self.logdir, self._goal().metrics)
 
-    def _goal(self) -> Goal:
+    def _goal(self) -> TrialGoal:
         storage = storage_of(self)
-        return self._bound_goal or (storage.goal if storage else Goal())
+        return self._bound_goal or (storage.goal if storage else TrialGoal())
 
     def _new_launcher(self, spec: RunSpec[TrialSettings], config: dict[str, Any]) -> Launcher:
         if self.trial_resources is None:

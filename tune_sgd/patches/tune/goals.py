@@ -1,7 +1,7 @@
 """What a sweep aims at: its metrics, their modes and its last iteration.
 
-Tune tells a trainable none of these, and its snapshot lacks the mode. `sweep` binds a `Goal` to its
-trainable. Under `tune.run` and `Tuner`, the workarounds here deliver it.
+Tune tells a trainable none of these, and its snapshot lacks the mode. `sweep` binds them to its
+trainable. Under `tune.run` and `Tuner`, the workarounds here deliver them.
 """
 
 import inspect
@@ -10,20 +10,19 @@ from collections.abc import Iterable
 from typing import Any
 
 from ray import tune
-from ray.tune import schedulers
-from ray.tune.execution.tune_controller import TuneController
+from ray.tune import result, schedulers
 from ray.tune.experiment import Trial
-from ray.tune.result import AUTO_RESULT_KEYS, DEFAULT_METRIC, TRAINING_ITERATION
 from ray.tune.stopper import CombinedStopper, MaximumIterationStopper
 
-from tune_sgd.errors import RAY_CHANGED, warn_changed
-from tune_sgd.patches.tune.base import CONTROLLER, Around, workaround
-from tune_sgd.patches.tune.storage import Goal
+from tune_sgd.patches.changes import warning_if_changed
+from tune_sgd.patches.tune.base import CONTROLLER, Around, Controller, preparation, workaround
+from tune_sgd.patches.tune.needs import is_plain_tune
+from tune_sgd.patches.tune.storage import TrialGoal
 from tune_sgd.storage.history import GOAL_KEY
 
 #: A metric's name and its mode. Either may be unknown.
 _Ranking = tuple[str | None, str | None]
-_NOT_THE_USERS = {DEFAULT_METRIC, *AUTO_RESULT_KEYS}
+_ITERATION = "training_iteration"
 _WITH_MODE = (
     schedulers.ASHAScheduler,
     schedulers.HyperBandScheduler,
@@ -34,13 +33,11 @@ _WITH_MODE = (
 
 def goal_of_sweep(
     scheduler: schedulers.TrialScheduler | None, metric: str, mode: str, limit: int | None
-) -> Goal:
+) -> TrialGoal:
     """The goal of `sweep`'s arguments, together with the scheduler's own metric and `max_t`."""
-    try:
+    with warning_if_changed("a report that lacks the scheduler's metric ends the sweep"):
         return _goal([(metric, mode), _ranking(scheduler)], [limit, most_iterations(scheduler)])
-    except RAY_CHANGED as error:
-        warn_changed("a report that lacks the scheduler's metric ends the sweep", error)
-        return _goal([(metric, mode)], [limit])
+    return TrialGoal({metric: mode}, limit or math.inf)
 
 
 def scheduler_mode(scheduler: Any) -> str | None:
@@ -55,55 +52,52 @@ def scheduler_mode(scheduler: Any) -> str | None:
 def most_iterations(scheduler: Any) -> int | None:
     """ASHA's `max_t`. None for another scheduler, or if it counts something else."""
     is_asha = isinstance(scheduler, schedulers.ASHAScheduler)
-    return scheduler._max_t if is_asha and scheduler._time_attr == TRAINING_ITERATION else None
+    return scheduler._max_t if is_asha and scheduler._time_attr == _ITERATION else None
 
 
-@workaround(CONTROLLER, "_schedule_trial_actor")
-def tell_new_actor(controller: TuneController, trial: Trial) -> Around:
-    _tell(controller, trial)
-    yield None
-
-
-@workaround(CONTROLLER, "_schedule_trial_reset")
-def tell_reused_actor(controller: TuneController, trial: Trial, *_: Any, **__: Any) -> Around:
-    _tell(controller, trial)
-    yield None
-
-
-@workaround(CONTROLLER, "save_to_dir")
-def store_mode(controller: TuneController) -> Around:
+@preparation
+def store_mode(controller: Controller) -> None:
+    """Without this, a sweep's folder does not say whether its metric was to rise or to fall."""
     # Tune's snapshot holds the controller's attributes, and a restore brings them back.
-    if not getattr(controller, GOAL_KEY, None):
+    if not getattr(controller, GOAL_KEY, None) and is_plain_tune(controller):
         known = (ranking for ranking in _rankings(controller) if ranking[1])
         setattr(controller, GOAL_KEY, next(map(list, known), None))
-    yield None
 
 
-def _tell(controller: TuneController, trial: Any) -> None:
-    """A trial's storage is the one thing that Tune sends to the actor beside the config."""
+@workaround(CONTROLLER, "_schedule_trial_reset", is_plain_tune)
+def tell_reused_actor(controller: Controller, trial: Trial, *_: Any, **__: Any) -> Around:
+    """Without this, a report that lacks the sweep's metric ends the whole sweep."""
+    yield from tell_new_actor(controller, trial)
+
+
+@workaround(CONTROLLER, "_schedule_trial_actor", is_plain_tune)
+def tell_new_actor(controller: Controller, trial: Any) -> Around:
+    """Without this, a report that lacks the sweep's metric ends the whole sweep."""
     limits = [
-        trial.stopping_criterion.get(TRAINING_ITERATION),
+        trial.stopping_criterion.get(_ITERATION),
         most_iterations(controller.scheduler_alg),
         *_limits_of(controller._stopper),
     ]
-    # A plain tuple, since Tune's snapshot pickles the storage.
+    # The storage is the one thing that Tune sends to the actor beside the config. Tune's snapshot
+    # pickles it, so this is a plain tuple.
     trial.storage.tune_sgd_goal = tuple(_goal(_rankings(controller), limits))
+    yield None
 
 
-def _goal(rankings: Iterable[_Ranking], limits: Iterable[float | None]) -> Goal:
+def _goal(rankings: Iterable[_Ranking], limits: Iterable[float | None]) -> TrialGoal:
     """If several rank by one metric, the first that has a mode decides."""
     modes: dict[str, str | None] = {}
     for metric, mode in rankings:
-        if metric and metric not in _NOT_THE_USERS:
+        if metric and metric not in (result.DEFAULT_METRIC, *result.AUTO_RESULT_KEYS):
             modes[metric] = modes.get(metric) or (mode if mode in ("min", "max") else None)
-    return Goal(modes, min(filter(None, limits), default=math.inf))
+    return TrialGoal(modes, min(filter(None, limits), default=math.inf))
 
 
 def _ranking(scheduler: schedulers.TrialScheduler | None) -> _Ranking:
     return (scheduler.metric if scheduler else None), scheduler_mode(scheduler)
 
 
-def _rankings(controller: TuneController) -> list[_Ranking]:
+def _rankings(controller: Controller) -> list[_Ranking]:
     """The rankings of the run, of the run that it resumes, of the scheduler and of the searcher."""
     scheduler = controller.scheduler_alg
     rankings = [

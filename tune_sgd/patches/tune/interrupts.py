@@ -1,32 +1,29 @@
-"""Without this, a second Ctrl-C leaves a sweep's workers running."""
+"""Leaving the process as it was after a Tune run, also after a second Ctrl-C."""
 
 import contextlib
 import contextvars
 import signal
 from collections.abc import Iterator
-from typing import Any
 
-from tune_sgd.errors import RAY_CHANGED, warn_changed
-from tune_sgd.patches.tune.base import CONTROLLER, Around, workaround
+from tune_sgd.patches.changes import warning_if_changed
+from tune_sgd.patches.tune.base import Controller, preparation
 
 #: The controllers that have run inside the current `ending_cleanly`.
-_controllers: contextvars.ContextVar[set[Any]] = contextvars.ContextVar("controllers")
+_controllers: contextvars.ContextVar[set[Controller]] = contextvars.ContextVar("controllers")
 _TUNES_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
 @contextlib.contextmanager
 def ending_cleanly() -> Iterator[None]:
-    """Around a Tune run, which keeps its signal handlers, and after an interrupt its actors."""
+    """Puts back the signal handlers that Tune keeps, and after an interrupt ends its actors."""
     handlers = {number: signal.getsignal(number) for number in _TUNES_SIGNALS}
     token = _controllers.set(set())
     try:
         yield
     except BaseException:
-        try:
+        with warning_if_changed("workers run on until this process ends"):
             for controller in _controllers.get():
                 controller._actor_manager.cleanup()
-        except RAY_CHANGED as error:
-            warn_changed("workers run on until this process ends", error)
         raise
     finally:
         _controllers.reset(token)
@@ -36,7 +33,7 @@ def ending_cleanly() -> Iterator[None]:
                 signal.signal(number, handler)
 
 
-@workaround(CONTROLLER, "_maybe_add_actors")
-def note_controller(controller: Any) -> Around:
+@preparation
+def note_controller(controller: Controller) -> None:
+    """Without this, a second Ctrl-C leaves a sweep's workers running."""
     _controllers.get(set()).add(controller)
-    yield None

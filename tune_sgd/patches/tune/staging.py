@@ -1,4 +1,4 @@
-"""Without this, sweeps of one name upload each other's trials, and over the user's files."""
+"""Workarounds for the local folder in which Tune stages a run's files before it stores them."""
 
 import re
 import time
@@ -26,9 +26,11 @@ def _is_our_upload(local_path: str, fs: Any, fs_path: str, exclude: Any = None) 
 
 @workaround("ray.tune.Experiment", "__init__", applies=_is_our_experiment)
 def stage_apart(experiment: Any, *args: Any, **kwargs: Any) -> Around:
+    """Without this, sweeps of one name upload each other's trials."""
     yield None
-    if (storage := getattr(experiment, "storage", None)) is None:
+    if not hasattr(experiment, "storage"):  # The constructor has raised.
         return
+    storage = experiment.storage
     # Tune's folder goes by the sweep's name and the second in which it began.
     storage._timestamp += f"{_MARK}{uuid.uuid4().hex[:8]}"
     # So does its snapshot, and readers need an earlier run's to tell that run's trials apart.
@@ -39,5 +41,6 @@ def stage_apart(experiment: Any, *args: Any, **kwargs: Any) -> Around:
 
 @workaround("ray.train._internal.storage", "_upload_to_fs_path", applies=_is_our_upload)
 def spare_users_files(local_path: str, fs: Any, fs_path: str, exclude: Any = None) -> Around:
+    """Without this, Tune's logs overwrite the user's files of the same names."""
     TuneFiles(Path(fs_path)).copy_from(Path(local_path))
     yield True

@@ -1,19 +1,22 @@
-"""Reading what Tune has no public name for: where a trial is stored, and a sweep's mode."""
+"""What Tune has no public name for: where a trial is stored, and its records of checkpoints."""
 
 import contextlib
+import copy
 import logging
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ray.tune import Trainable
+import pyarrow.fs
+from ray.tune import Checkpoint, ResultGrid, Trainable
+from ray.tune.experiment import Trial
 
-from tune_sgd.errors import RAY_CHANGED, warn_changed
+from tune_sgd.patches.changes import refusing_if_changed, replace, warning_if_changed
 from tune_sgd.storage.own_files import names_in, remove_files
 
 
-class Goal(NamedTuple):
+class TrialGoal(NamedTuple):
     """What a trial is told of its sweep."""
 
     #: The keys that Tune looks for in every result. Each has its mode, if that is known.
@@ -22,60 +25,73 @@ class Goal(NamedTuple):
     last_iteration: float = math.inf
 
 
-class Storage(NamedTuple):
+class TrialStorage(NamedTuple):
     """A trial's folder, wherever the experiment is stored."""
 
-    filesystem: Any
+    filesystem: pyarrow.fs.FileSystem
     path: str
     #: The folders of the trial's latest checkpoint and of the next.
     last_checkpoint: str
     next_checkpoint: str
     #: As `goals.py` noted it under plain Tune.
-    goal: Goal
+    goal: TrialGoal
 
 
-def storage_of(trainable: Trainable) -> Storage | None:
+def storage_of(trial: Trainable | Trial) -> TrialStorage | None:
     """None for a trainable that runs outside Tune."""
-    try:
-        if (storage := trainable._storage) is None:
-            return None
-        index, name = storage.current_checkpoint_index, storage._make_checkpoint_dir_name
-        names = name(index), name(index + 1)
-        goal = Goal(*getattr(storage, "tune_sgd_goal", ()))
-        return Storage(storage.storage_filesystem, storage.trial_fs_path, *names, goal)
-    except RAY_CHANGED as error:
-        warn_changed("trials keep no history of their own", error)
-        return None
+    with warning_if_changed("trials keep no history of their own"):
+        storage = trial.storage if isinstance(trial, Trial) else trial._storage
+        if storage is not None:
+            index = storage.current_checkpoint_index
+            return TrialStorage(
+                storage.storage_filesystem,
+                storage.trial_fs_path,
+                last_checkpoint=storage._make_checkpoint_dir_name(index),
+                next_checkpoint=storage._make_checkpoint_dir_name(index + 1),
+                goal=TrialGoal(*getattr(storage, "tune_sgd_goal", ())),
+            )
+    return None
+
+
+def checkpoint_in(record: Any) -> Checkpoint | None:
+    """The checkpoint in what `Trainable.save` returns and `restore` takes. None for a bare one."""
+    with warning_if_changed("a checkpoint that is cut short goes unnoticed"):
+        return None if isinstance(record, str | Checkpoint) else record.checkpoint
+    return None
+
+
+def with_checkpoint(record: Any, checkpoint: Checkpoint, iteration: int) -> Any:
+    """A copy of Tune's record of a checkpoint, for another checkpoint of the same trial."""
+    with refusing_if_changed("the trial cannot go on from an earlier checkpoint"):
+        changed = copy.copy(record)
+        metrics = record.metrics | {"training_iteration": iteration}
+        replace(changed, checkpoint=checkpoint, metrics=metrics)
+    return changed
 
 
 @contextlib.contextmanager
 def undoing_failed_save(trainable: Trainable, source: Path) -> Iterator[None]:
-    """Tune would leave the cut copy in storage, and give the next attempt another number.
-
-    `source` is the folder that Tune copies.
-    """
+    """Removes the cut copy of `source` that a failed save leaves, and frees its number."""
     before = storage_of(trainable)
     try:
         yield
     except OSError:
         if before is not None and storage_of(trainable) != before:
             trainable._storage.current_checkpoint_index -= 1  # type: ignore[union-attr]
-            copy = f"{before.path}/{before.next_checkpoint}"
+            cut = f"{before.path}/{before.next_checkpoint}"
             with contextlib.suppress(OSError):
                 if before.filesystem.type_name == "local":
                     # The user may have a folder of that name.
-                    remove_files(Path(copy), names_in(source))
+                    remove_files(Path(cut), names_in(source))
                 else:
-                    before.filesystem.delete_dir(copy)
+                    before.filesystem.delete_dir(cut)
         raise
 
 
-def mode_of(result_grid: Any) -> str | None:
-    try:
-        return result_grid._experiment_analysis.default_mode  # type: ignore[no-any-return]
-    except RAY_CHANGED as error:
-        warn_changed("a ResultGrid's mode is guessed from its metric's name", error)
-        return None
+def mode_of(result_grid: ResultGrid) -> str | None:
+    with warning_if_changed("a ResultGrid's mode is guessed from its metric's name"):
+        return result_grid._experiment_analysis.default_mode
+    return None
 
 
 def quiet_checkpoint_logs() -> None:

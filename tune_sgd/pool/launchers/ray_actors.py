@@ -13,13 +13,13 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
+from tune_sgd.patches.local_ray import shim
+from tune_sgd.patches.ray_data import check_pipelines
 from tune_sgd.pool.calls import Call
-from tune_sgd.pool.capacity import guard_data_tasks
 from tune_sgd.pool.failure import Failure
 from tune_sgd.pool.idle import IdleResources
 from tune_sgd.pool.launchers.base import Launcher, ReplicaHandle, Reply
 from tune_sgd.pool.launchers.ray_objects import RaySerialized
-from tune_sgd.pool.local_ray import shim
 from tune_sgd.pool.placement import Bundle, Reservation
 from tune_sgd.pool.ranks import ReplicaLocation
 from tune_sgd.pool.replica import Replica
@@ -115,7 +115,7 @@ class RayLauncher(Launcher):
 class ReplicaActor(Replica):
     def __init__(self) -> None:
         super().__init__()
-        guard_data_tasks()
+        check_pipelines()
 
     def locate(self) -> ReplicaLocation:
         node, gpus = ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()

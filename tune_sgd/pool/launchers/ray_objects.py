@@ -14,14 +14,14 @@ _INLINE_BYTES = 100_000
 _originals: weakref.WeakValueDictionary[str, "RaySerialized"] = weakref.WeakValueDictionary()
 
 
-class _Pickler(ModulesByName, ray.cloudpickle.Pickler):
+class _RayPickler(ModulesByName, ray.cloudpickle.Pickler):
     """Ray's pickler can also take the object references and actors that a creator captures."""
 
 
 class RaySerialized(Serialized):
     """If it is large and Ray is running, it is pickled as a reference to its bytes."""
 
-    _pickler = _Pickler
+    _pickler = _RayPickler
 
     def load(self) -> Any:
         stored = isinstance(self.payload, ray.ObjectRef)

@@ -25,8 +25,8 @@ from ray._raylet import (  # type: ignore[attr-defined]
     persist_port,
 )
 
-from tune_sgd.errors import RAY_CHANGED, warn_changed
-from tune_sgd.pool.local_ray import fork_server, shim
+from tune_sgd.patches.changes import replace, warning_if_changed
+from tune_sgd.patches.local_ray import fork_server, shim
 
 _LINUX = sys.platform == "linux"
 #: Despite its name, "0" makes Ray listen on loopback on Linux too.
@@ -89,6 +89,8 @@ def _agent_command(
 
 
 class LocalNode(node.Node):
+    """A head node that sends no request, forks its workers, and ends at once."""
+
     _ray_params: Any
     _config: dict[str, Any]
 
@@ -106,10 +108,8 @@ class LocalNode(node.Node):
         atexit.register(_shut_down_at_exit)
 
     def start_head_processes(self) -> None:
-        try:
+        with warning_if_changed("workers start slowly, and Ray counts CPUs that are not yours"):
             self._adapt_parameters()
-        except RAY_CHANGED as error:
-            warn_changed("workers start slowly, and Ray counts CPUs that are not yours", error)
         super().start_head_processes()
 
     def _adapt_parameters(self) -> None:
@@ -118,9 +118,8 @@ class LocalNode(node.Node):
         # On a machine that has TPUs, Ray asks Google's metadata server about them.
         params.resources = {"TPU": 0, **params.resources}
         # The autoscaler's monitor has nothing to scale, and each process costs start-up time.
-        params.no_monitor = True
+        replace(params, no_monitor=True, env_vars=_closed_environment())
         self._config.setdefault("prestart_worker_first_driver", False)
-        params.env_vars = _closed_environment()
         if _LINUX:
             params.setup_worker_path = self._start_fork_server(params.setup_worker_path)
 

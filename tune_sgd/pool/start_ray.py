@@ -8,7 +8,8 @@ from typing import Any
 
 import ray
 
-from tune_sgd.errors import RAY_CHANGED, SettingsError, warn_changed
+from tune_sgd.errors import SettingsError
+from tune_sgd.patches.changes import warning_if_changed
 
 #: The options with which `init` last connected, to tell a repeated call from a changed one.
 _connected: dict[str, Any] = {}
@@ -46,12 +47,10 @@ def init(**ray_options: Any) -> Any:
 
 def _start(ray_options: dict[str, Any]) -> Any:
     with contextlib.ExitStack() as stack:
-        try:
-            from tune_sgd.pool.local_ray.node import starting_locally
+        with warning_if_changed("Ray listens on the network and asks cloud metadata addresses"):
+            from tune_sgd.patches.local_ray.node import starting_locally
 
             stack.enter_context(starting_locally(ray_options))
-        except RAY_CHANGED as error:
-            warn_changed("Ray listens on the network and asks cloud metadata addresses", error)
         return ray.init(**ray_options)
 
 

@@ -23,7 +23,7 @@ from typing import Any
 
 import psutil
 
-from tune_sgd.pool.local_ray import shim
+from tune_sgd.patches.local_ray import shim
 
 PRELOAD = (
     "ray.tune",
@@ -43,7 +43,7 @@ _THREADS = "OMP_NUM_THREADS"
 #: The driver may find this package by a path of its own, from which nothing else must come.
 _COMMAND = (
     "import sys; sys.path.insert(0, sys.argv[1]); import tune_sgd; del sys.path[0]; "
-    "from tune_sgd.pool.local_ray.fork_server import serve; serve(*map(int, sys.argv[2:]))"
+    "from tune_sgd.patches.local_ray.fork_server import serve; serve(*map(int, sys.argv[2:]))"
 )
 
 
