@@ -60,9 +60,9 @@ def _pickle_tests_by_value(request):
 
 def pytest_collection_finish(session):
     if any(item.get_closest_marker("frameworks") for item in session.items):
-        from tune_sgd.pool.launchers import processes
+        from tests import process_launcher
 
-        processes.PRELOAD += _FRAMEWORKS
+        process_launcher.PRELOAD += _FRAMEWORKS
     # Replicas in this process collect garbage at each build, which would visit every import.
     gc.freeze()
 

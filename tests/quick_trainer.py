@@ -1,7 +1,7 @@
 """The real fronts, pools and back ends, with plain processes in place of Ray's actors."""
 
+from tests import process_launcher as processes
 from tune_sgd import DistributedSGD, PyTorchTrainer
-from tune_sgd.pool.launchers import processes
 from tune_sgd.runners.operator.settings import OperatorSettings
 from tune_sgd.settings.sources import SettingsSource, resolve
 

@@ -7,7 +7,7 @@ import pytest
 
 STEPS = """
 import resource
-from tune_sgd.pool.allocator import keep_freed_memory
+from tune_sgd.pool.process import keep_freed_memory
 
 keep_freed_memory()
 for step in range(5):

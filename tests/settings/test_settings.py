@@ -114,7 +114,7 @@ def test_only_near_misses_look_misspelt():
         ("import tune_sgd", "torch ray pandas numpy"),
         ("from tune_sgd import PyTorchTrainable, PyTorchTrainer", "torch"),
         (f"import tune_sgd.pool.launchers.ray_actors, {RUNNER}", "ray.tune pandas"),
-        (f"import tune_sgd.pool.launchers.processes, tune_sgd.trainer, {RUNNER}", "ray"),
+        (f"import tests.process_launcher, tune_sgd.trainer, {RUNNER}", "ray"),
     ],
 )
 def test_imports_stay_light(code, absent):

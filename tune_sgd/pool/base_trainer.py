@@ -17,6 +17,8 @@ from tune_sgd.utils.timeline import write_chrome_trace
 
 
 class BaseTrainer(Generic[RunnerT]):
+    """Launches a pool for one run, and ends it."""
+
     def __init__(self, group: Any, source: SettingsSource, replicas_per_machine: int = 1) -> None:
         self._launch(group, [source], replicas_per_machine)
         self._session.start()
@@ -49,7 +51,7 @@ class BaseTrainer(Generic[RunnerT]):
 
     @staticmethod
     def _launcher_class() -> type[Launcher]:
-        """A subclass may return `ProcessLauncher`, and then never imports Ray."""
+        """Imports Ray only when asked, so that a subclass with another launcher never does."""
         from tune_sgd.pool.launchers.ray_actors import RayLauncher
 
         return RayLauncher

@@ -7,6 +7,8 @@ from tune_sgd.pool.replica import Replica
 
 
 class Call(NamedTuple):
+    """A method of a replica, and its arguments."""
+
     #: The attributes that lead from the replica to the method.
     path: tuple[str, ...]
     args: tuple[Any, ...]

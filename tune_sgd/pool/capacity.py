@@ -19,7 +19,8 @@ def shortfall(
 ) -> str | None:
     """Why the pool and its coordinator do not fit `nodes`, with the fix. None if they do."""
     head = {"CPU": coordinator_cpus} if coordinator_cpus else {}
-    worker, count = pool.resources, max(pool.num_workers, 1)
+    worker = pool.resources
+    count = max(pool.num_workers, 1)
     if fits(nodes, head, worker, count, strategy):
         return None
     fixes = ["lower num_workers"] if fits(nodes, head, worker, 1, strategy) else []

@@ -1,4 +1,4 @@
-"""An exception in a replica as plain text, which can always travel. It imports no torch."""
+"""`Failure`, and telling a rank's own error from one that a peer caused. It imports no torch."""
 
 import re
 import socket
@@ -24,6 +24,8 @@ _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception in a replica as plain text, which can always be pickled."""
+
     kind: Kind
     summary: str
     traceback: str = ""

@@ -7,6 +7,7 @@ from typing import Any
 
 from tune_sgd.errors import TuneSGDError, warn
 from tune_sgd.pool.pace import Pace
+from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.session import Session
 from tune_sgd.pool.spool import Snapshot
 from tune_sgd.pool.standby import Standby
@@ -18,16 +19,21 @@ _KEPT_READY = 3
 
 
 class Growth:
-    """It outlives trials, as its session does. Without `max_workers` it only runs iterations."""
+    """Outlives trials, as its session does. Without `max_workers`, it only runs iterations."""
 
     def __init__(self, session: Session[Any]) -> None:
         self._session = session
         self._standby = Standby(session.pool)
         self.begin()
 
+    @property
+    def _pool(self) -> Pool:
+        return self._session.pool
+
     def begin(self) -> None:
-        """After the session has begun a trial, which starts on the workers that it reserved."""
-        pool, settings = self._session.pool, self._session.spec.settings
+        """Called after the session has begun a trial, which starts on its reserved workers."""
+        pool = self._pool
+        settings = self._session.spec.settings
         self._reserved = max(1, pool.settings.num_workers)
         virtual = getattr(settings, "virtual_workers", None)
         most = (settings.max_workers or 0) if pool.settings.num_workers else 0
@@ -49,15 +55,15 @@ class Growth:
                 # An error that only more workers bring must not depend on who else was running.
                 self._stop_growing(error)
                 self._session.start_anew(before_growing)
-                self._standby = Standby(self._session.pool)
+                self._standby = Standby(self._pool)
                 return self._iterate()
         except BaseException:
             self._standby.give_back()
             raise
 
     def end(self) -> None:
-        """Gives all back. The run is discarded, so only another trial may follow."""
-        if borrowed := self._session.pool.let_go(keep=0):
+        """Releases all borrowed workers. This discards the model, so call it between trials."""
+        if borrowed := self._pool.let_go(keep=0):
             self._session.begin(self._session.spec)
             self._standby.add(borrowed)
         self._standby.give_back()
@@ -65,7 +71,8 @@ class Growth:
     def _iterate(self) -> dict[str, Any]:
         session = self._session
         session.start()
-        start, restarts = time.perf_counter(), session.restarts
+        start = time.perf_counter()
+        restarts = session.restarts
         result: dict[str, Any] = session.change(lambda runner: runner.iterate(), fatal=True)[0]
         # Without start-up, or schedulers that count time would hold a cold start against it.
         result["time_this_iter_s"] = time.perf_counter() - start
@@ -78,8 +85,11 @@ class Growth:
 
     def _adjust(self) -> Snapshot | None:
         """Resizes the pool. If it has grown, returns a snapshot from before that."""
-        pool, pace, standby = self._session.pool, self._pace, self._standby
-        if (size := pace.size_to_keep(pool.size)) < pool.size:
+        pool = self._pool
+        pace = self._pace
+        standby = self._standby
+        size = pace.size_to_keep(pool.size)
+        if size < pool.size:
             self._shrink(max(0, size - self._reserved))
         if not (pool.borrowed or standby or self._pays(pace.useful(pace.most), pool.start_s)):
             return None
@@ -95,38 +105,40 @@ class Growth:
 
     def _target(self, settle: bool) -> int:
         """The size that the pool should have, by what it may hold now."""
-        pool, pace = self._session.pool, self._pace
+        pool = self._pool
         placement = self._session.spec.settings.placement_strategy
         placement = "STRICT_PACK" if pool.settings.backend == "shm" else placement
         # Long enough for any trial like this one to claim its part.
-        patience_s = 3 * (pace.iteration_s(pool.size) + pool.start_s + self._session.build_s)
-        held, own = pool.borrowed + len(self._standby), pool.size - pool.borrowed
+        patience_s = 3 * (self._pace.iteration_s(pool.size) + pool.start_s + self._session.build_s)
+        held = pool.borrowed + len(self._standby)
+        own = pool.size - pool.borrowed
         allowed = pool.launcher.may_borrow(held, placement, patience_s, settle)
         # Before its first call, and while it waits for a replacement, a pool has fewer ranks.
-        return max(own, pace.useful(max(own, 1) + allowed)) if allowed else own
+        return max(own, self._pace.useful(max(own, 1) + allowed)) if allowed else own
 
     def _lacks(self, target: int) -> bool:
-        pool = self._session.pool
+        pool = self._pool
         return target > pool.size + len(self._standby) and self._pays(target, pool.start_s)
 
     def _pays(self, size: int, start_s: float) -> bool:
-        pool = self._session.pool
+        pool = self._pool
         return pool.is_whole and self._pace.pays(pool.size, size, start_s, self._session.build_s)
 
     def _grow(self) -> Snapshot | None:
-        pool, pace, standby = self._session.pool, self._pace, self._standby
+        pool = self._pool
+        pace = self._pace
+        standby = self._standby
         # The replicas start while the trial trains, unless waiting for them ends it sooner.
         saving_s = pace.iteration_s(pool.size) * pace.gain(pool.size, pool.size + len(standby))
         ready = standby.ready(wait_s=saving_s / 2 if saving_s > 2 * pool.start_s else 0)
         if standby.failure is not None:
-            self._stop_growing(standby.take_failure())
+            self._stop_growing(standby.failure)
+            standby.failure = None
             return None
-        if not self._pays(size := pace.useful(pool.size + ready), start_s=0):
-            if (
-                ready == len(standby)
-                and pace.iterations >= _KEPT_READY
-                and pace.is_measured(pool.size)
-            ):
+        size = pace.useful(pool.size + ready)
+        if not self._pays(size, start_s=0):
+            has_waited = pace.iterations >= _KEPT_READY and pace.is_measured(pool.size)
+            if has_waited and ready == len(standby):
                 standby.give_back()
             return None
         try:
@@ -134,12 +146,12 @@ class Growth:
         except TuneSGDError as error:
             if self._session.is_closed:
                 raise
-            self._stop_growing(error)  # Its state cannot be saved.
+            self._stop_growing(error)  # The run's state cannot be saved.
             return None
 
     def _shrink(self, keep: int) -> None:
-        if self._session.pool.borrowed > keep:
-            self._session.regroup(lambda: self._standby.add(self._session.pool.let_go(keep)))
+        if self._pool.borrowed > keep:
+            self._session.regroup(lambda: self._standby.add(self._pool.let_go(keep)))
 
     def _stop_growing(self, cause: object) -> None:
         self._pace.limit = self._reserved
@@ -151,7 +163,8 @@ class Growth:
         )
 
     def _warn_if_inexact(self) -> None:
-        if (cause := self._session.read(lambda runner: runner.depends_on_ranks())[0]) is None:
+        cause = self._session.read(lambda runner: runner.depends_on_ranks())[0]
+        if cause is None:
             return
         fix = "Set virtual_workers to max_workers or more"
         if not hasattr(self._session.spec.settings, "virtual_workers"):

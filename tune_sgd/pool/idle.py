@@ -26,13 +26,17 @@ _LOOKING_SHARE = 0.05
 
 
 class IdleResources:
+    """Looks at the cluster now and then, and shares its free workers fairly between trials."""
+
     def __init__(self, worker: Mapping[str, float]) -> None:
         self._worker = worker
         group = ray.util.get_current_placement_group()
         self._owner = uuid.uuid4().hex if group is None else group.id.hex()
         #: A machine's id for each worker that fits, as of the last look.
         self._free: list[str] = []
-        self._next_look, self._is_wanted = 0.0, False
+        self._next_look = 0.0
+        #: Whether others wait for the kind of resources that a worker takes.
+        self._is_wanted = False
         self._unclaimed_since: float | None = None
 
     def allowance(self, held: int, placement: str, patience_s: float, settle: bool) -> int:
@@ -46,7 +50,8 @@ class IdleResources:
             self._look(placement)
         except Exception as error:
             logger.warning("Cannot see what this Ray has free (%r), so borrowing nothing.", error)
-            self._is_wanted, self._next_look = True, start + 600
+            self._is_wanted = True
+            self._next_look = start + 600
             return 0
         more = self._share(patience_s)
         self._next_look = start + (time.monotonic() - start) / _LOOKING_SHARE

@@ -12,6 +12,8 @@ _BACK_OFF = 3
 
 
 class Pace:
+    """The times of a trial's iterations at each pool size, and what follows from them."""
+
     def __init__(self, most: int, virtual_workers: int | None) -> None:
         #: The most workers that the trial may ever have.
         self.limit = most

@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 
 class Bundle(NamedTuple):
+    """One bundle of a placement group."""
+
     group: PlacementGroup
     #: -1 lets Ray choose among the group's bundles.
     number: int
@@ -39,7 +41,8 @@ class Reservation:
         if not replicas:
             return
         init()
-        bundle, count = {"CPU": 0.0} | self._bundle, replicas // self._replicas_per_bundle
+        bundle = {"CPU": 0.0} | self._bundle
+        count = replicas // self._replicas_per_bundle
         pool = dataclasses.replace(self._settings, num_workers=count, resources_per_worker=bundle)
         if (outer := _enclosing_group()) is not None:
             taken = ray.get_runtime_context().get_assigned_resources()

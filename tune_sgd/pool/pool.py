@@ -2,18 +2,18 @@
 
 import dataclasses
 import logging
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from tune_sgd.distributed.rank_info import RankInfo
 from tune_sgd.errors import ReplicaError
-from tune_sgd.pool import watch
 from tune_sgd.pool.calls import record
 from tune_sgd.pool.failure import Failure
 from tune_sgd.pool.launchers.base import Launcher, ReplicaHandle, Reply
-from tune_sgd.pool.ranks import assign_ranks, visible_gpus
+from tune_sgd.pool.ranks import Locations, ReplicaLocation, assign_ranks, visible_gpus
 from tune_sgd.pool.replica import Replica
+from tune_sgd.pool.watch import GRACE_S, Watch, lost
 from tune_sgd.settings.groups import PoolSettings
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.utils.files import SeenFile
@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 
 
 class Pool:
-    """The replicas start side by side as the pool is made. `form` waits for them."""
+    """Launches its replicas side by side as it is made. `form` waits for them."""
 
     def __init__(self, launcher: Launcher, spec: RunSpec[Any]) -> None:
         self.settings = launcher.settings
@@ -37,7 +37,8 @@ class Pool:
 
             launcher = InProcessLauncher(self.settings)
         self.launcher = launcher
-        self._runner, self._hook = spec.settings.runner, spec.initialization_hook
+        self._runner = spec.settings.runner
+        self._hook = spec.initialization_hook
         # A hook may set variables that torch reads as it is imported.
         launcher.needs_new_processes = self._hook is not None
         #: The replicas, by rank, and those that are not part of the group yet.
@@ -45,7 +46,8 @@ class Pool:
         self._waiting: list[ReplicaHandle] = []
         self._slots = 0
         self._lost = False
-        self._said_fallback = self._is_on_nccl = False
+        self._said_fallback = False
+        self._is_on_nccl = False
         #: About how long a replica takes to start.
         self.start_s = 0.0
         self.grow_to(max(1, self.settings.num_workers))
@@ -66,14 +68,15 @@ class Pool:
 
     def grow_to(self, count: int) -> None:
         self._waiting += self.launcher.launch(range(self._slots, count))
-        #: `_needed` is the number of ranks that `form` cannot do without.
-        self._slots = self._needed = count
+        self._slots = count
+        #: The number of ranks that `form` cannot do without.
+        self._needed = count
         self._formed = False
 
     def start_outside(self, handle: ReplicaHandle) -> Reply:
         """Has a borrowed replica do its imports while the group works on."""
         others = [each.location for each in self._ranks if each.location]
-        return _send(handle, lambda r: r.start_beside(self._runner, self._hook, others, self._cpus))
+        return handle.call(lambda r: r.start_beside(self._runner, self._hook, others, self._cpus))
 
     def take_in(self, borrowed: list[ReplicaHandle]) -> None:
         """Makes started replicas the last ranks of the next group."""
@@ -81,22 +84,22 @@ class Pool:
         self._formed = False
 
     def let_go(self, keep: int) -> list[ReplicaHandle]:
-        """Takes all but `keep` borrowed replicas out, and returns them. If any, the run ends."""
+        """Removes and returns all but `keep` borrowed replicas. Removing any ends the run."""
         leaving = [handle for handle in self._ranks if handle.is_borrowed][keep:]
         if leaving:
             for handle in self._ranks:
-                _send(handle, lambda replica: replica.end_run())
+                handle.call(lambda replica: replica.end_run())
             self._break()
             # NCCL leaves a group only together.
-            self._ready([handle.left for handle in self._ranks], watch.GRACE_S)
+            self._ready([handle.left for handle in self._ranks], GRACE_S)
             self._ranks = [handle for handle in self._ranks if handle not in leaving]
         return leaving
 
     def configure(self, settings: PoolSettings) -> None:
         """Takes another trial's settings, for the same resources."""
-        old, self.settings = self.settings, settings
-        if (old.backend, old.timeout_s) != (settings.backend, settings.timeout_s):
-            self._formed = False
+        old = self.settings
+        self._formed &= (old.backend, old.timeout_s) == (settings.backend, settings.timeout_s)
+        self.settings = settings
 
     def expect_loss(self) -> None:
         """Lets the next `form` replace the replicas that are gone."""
@@ -122,22 +125,25 @@ class Pool:
 
     def call(self, call: Callable[[Replica], _T]) -> list[_T]:
         """Makes a call on every rank, such as `lambda replica: replica.sees(file)`."""
-        shared, timeout_s = self.launcher.share(record(call)), self.settings.timeout_s
+        shared = self.launcher.share(record(call))
         replies = [handle.send(shared) for handle in self._ranks]
-        limit = f"timeout_s={timeout_s:g}"
-        watched = self.launcher, self._ranks, replies, self._break, timeout_s, limit
-        return watch.collect(*watched, has_watchdog=self._is_on_nccl)
+        timeout_s = self.settings.timeout_s
+        watch = Watch(self.launcher, self._ranks, self._break, f"timeout_s={timeout_s:g}")
+        return watch.collect(replies, patience_s=timeout_s, has_watchdog=self._is_on_nccl)
 
     def progress(self) -> tuple[int, int | None] | None:
         """Rank 0's batches done and due. Another thread may ask during a call."""
         for handle in self._ranks[:1]:
-            answer = self._answer(handle.probe(record(lambda replica: replica.progress())), 1)
+            answer = self.launcher.answer(
+                handle.probe(record(lambda replica: replica.progress())), 1
+            )
             return answer if isinstance(answer, tuple) else None
         return None
 
     def is_beside_caller(self, every_rank: bool) -> bool:
         """Whether rank 0, or every rank, is on this machine."""
-        here, handles = self.launcher.own_node(), self._ranks if every_rank else self._ranks[:1]
+        here = self.launcher.own_node()
+        handles = self._ranks if every_rank else self._ranks[:1]
         return all(each.location and each.location.node_id == here for each in handles)
 
     def sees(self, file: SeenFile) -> bool:
@@ -151,19 +157,21 @@ class Pool:
     def salvage(self) -> bytes | None:
         """A checkpoint from one surviving rank, if one alone can make it."""
         for rank, handle in enumerate(self._ranks):
-            if self._has_left(handle, watch.GRACE_S):
-                reply = _send(handle, lambda replica: replica.runner.save(None, rank))  # noqa: B023
-                saved = self._answer(reply, self.settings.timeout_s)
+            if self._has_left(handle, GRACE_S):
+                reply = handle.call(lambda replica: replica.runner.save(None, rank))  # noqa: B023
+                saved = self.launcher.answer(reply, self.settings.timeout_s)
                 if not isinstance(saved, Failure) or saved.kind != "lost":
                     return saved if isinstance(saved, bytes) else None
         return None
 
     def shutdown(self, force: bool = False) -> None:
-        ranks, handles = self._ranks, self._ranks + self._waiting
-        self._ranks, self._waiting = [], []
+        ranks = self._ranks
+        handles = ranks + self._waiting
+        self._ranks = []
+        self._waiting = []
         try:
             if self._formed and not force and self.launcher.is_running:
-                self._ready([_send(each, lambda r: r.close()) for each in ranks], _CLOSE_S)
+                self._ready([each.call(lambda r: r.close()) for each in ranks], _CLOSE_S)
         finally:
             for handle in handles if self.launcher.is_running else ():
                 handle.kill()
@@ -176,27 +184,23 @@ class Pool:
     def _ready(self, replies: Sequence[Reply], wait_s: float) -> list[Reply]:
         return self.launcher.wait(replies, len(replies), wait_s)
 
-    def _answer(self, reply: Reply, wait_s: float) -> Any:
-        ready = self._ready([reply], wait_s)
-        return self.launcher.result(reply) if ready else Failure("timeout", "It did not answer.")
-
     def _break(self) -> None:
         """Has each rank leave the group as soon as its call returns, which unblocks its peers."""
         self._formed = False
         for handle in self._ranks:
-            handle.left = handle.left or _send(handle, lambda replica: replica.leave())
+            handle.left = handle.left or handle.call(lambda replica: replica.leave())
 
     def _has_left(self, handle: ReplicaHandle, wait_s: float) -> bool:
-        return handle.left is None or self._answer(handle.left, wait_s) is None
+        return handle.left is None or self.launcher.answer(handle.left, wait_s) is None
 
     def _replace_lost(self) -> None:
         """Replaces the replicas that died, and any that are still blocked waiting for them."""
         # After a mere error, a rank may still be busy with work that needs no peer.
-        wait_s = watch.GRACE_S if self._lost else self.settings.timeout_s
+        wait_s = GRACE_S if self._lost else self.settings.timeout_s
         self._ready([handle.left for handle in self._ranks if handle.left is not None], wait_s)
         gone = [handle for handle in self._ranks if not self._has_left(handle, 0)]
         if gone and not self._lost:
-            raise watch.lost(self._ranks.index(gone[0]), gone[0], "was lost after the last error.")
+            raise lost(self._ranks.index(gone[0]), gone[0], "was lost after the last error.")
         for handle in gone:
             handle.kill()
             self._ranks.remove(handle)
@@ -209,7 +213,7 @@ class Pool:
 
     def _renew_replacements(self) -> bool:
         """Ray may send a replacement to the lost machine, before it knows that one to be dead."""
-        answers = {h: self._answer(h.placed, 0) for h in self._waiting if h.is_replacement}
+        answers = {h: self.launcher.answer(h.placed, 0) for h in self._waiting if h.is_replacement}
         failed = [h for h, a in answers.items() if isinstance(a, Failure) and a.kind != "timeout"]
         for handle in failed:
             self._waiting.remove(handle)
@@ -252,37 +256,32 @@ class Pool:
             )
 
     def _join(self, deadline: float) -> None:
-        settings, ranks = self.settings, self._ranks
-        limit = f"start_timeout_s={settings.start_timeout_s:g}"
-
-        def collect(replies: list[Reply]) -> list[Any]:
-            called, launcher = ranks[: len(replies)], self.launcher
-            return watch.collect(launcher, called, replies, self._break, math.inf, limit, deadline)
-
-        def start(handle: ReplicaHandle, location: Any) -> Reply:
-            if handle.gpus is not None:
-                return _send(handle, lambda replica: replica.leave())
-            gpus = visible_gpus(location, locations)
-            handle.location, handle.gpus = location, gpus
-            return _send(handle, lambda r: r.start(self._runner, self._hook, gpus, self._cpus))
-
-        def join(handle: ReplicaHandle, info: Any) -> Reply:
-            return _send(handle, lambda replica: replica.join(dataclasses.replace(info, port=port)))
-
+        """Starts the replicas that are new, and has all ranks join one new group."""
+        ranks = self._ranks
+        timeout_s = self.settings.start_timeout_s
+        watch = Watch(self.launcher, ranks, self._break, f"start_timeout_s={timeout_s:g}", deadline)
         for handle in ranks:
             handle.left = None
-        locations = collect([handle.placed for handle in ranks])
-        starts = list(map(start, ranks, locations))
-        infos = assign_ranks(settings, locations, [handle.gpus or [] for handle in ranks])
+        locations = watch.collect([handle.placed for handle in ranks])
+        starts = [self._start(*each, locations) for each in zip(ranks, locations, strict=True)]
+        infos = assign_ranks(self.settings, locations, [handle.gpus or [] for handle in ranks])
         self._is_on_nccl = infos[0].backend == "nccl"
-        self.start_s = max(filter(None, collect(starts)), default=self.start_s)
-        address, timeout_s = infos[0].address, settings.start_timeout_s
-        (port,) = collect([_send(ranks[0], lambda replica: replica.listen(address, timeout_s))])
-        fallback = collect(list(map(join, ranks, infos)))[0]
+        self.start_s = max(filter(None, watch.collect(starts)), default=self.start_s)
+        (port,) = watch.collect([ranks[0].call(lambda r: r.listen(infos[0].address, timeout_s))])
+
+        def join(handle: ReplicaHandle, info: RankInfo) -> Reply:
+            return handle.call(lambda replica: replica.join(dataclasses.replace(info, port=port)))
+
+        fallback = watch.collect(list(map(join, ranks, infos)))[0]
         if fallback and not self._said_fallback:
             self._said_fallback = True
             logger.warning("Exchanging gradients by gloo, which is slower: %s", fallback)
 
-
-def _send(handle: ReplicaHandle, call: Callable[[Replica], object]) -> Reply:
-    return handle.send(record(call))
+    def _start(self, handle: ReplicaHandle, here: ReplicaLocation, pool: Locations) -> Reply:
+        """Starts a new replica. One that has started already leaves its last group instead."""
+        if handle.gpus is not None:
+            return handle.call(lambda replica: replica.leave())
+        gpus = visible_gpus(here, pool)
+        handle.location = here
+        handle.gpus = gpus
+        return handle.call(lambda r: r.start(self._runner, self._hook, gpus, self._cpus))

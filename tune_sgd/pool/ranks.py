@@ -19,14 +19,17 @@ class ReplicaLocation:
     gpu: str | None = None
 
 
-def visible_gpus(location: ReplicaLocation, locations: Sequence[ReplicaLocation]) -> list[str]:
+Locations = Sequence[ReplicaLocation]
+
+
+def visible_gpus(location: ReplicaLocation, locations: Locations) -> list[str]:
     """The pool's GPUs on this replica's machine. NCCL needs to see them to copy between them."""
     if location.gpu is None:
         return []
     return sorted({h.gpu for h in locations if h.node_id == location.node_id and h.gpu is not None})
 
 
-def choose_backend(settings: PoolSettings, locations: Sequence[ReplicaLocation]) -> str:
+def choose_backend(settings: PoolSettings, locations: Locations) -> str:
     one_host = len({location.node_id for location in locations}) == 1
     if settings.backend == "shm" and not one_host:
         raise SettingsError(
@@ -42,7 +45,7 @@ def choose_backend(settings: PoolSettings, locations: Sequence[ReplicaLocation])
 
 
 def assign_ranks(
-    settings: PoolSettings, locations: Sequence[ReplicaLocation], visible: Sequence[Sequence[str]]
+    settings: PoolSettings, locations: Locations, visible: Sequence[Sequence[str]]
 ) -> list[RankInfo]:
     """Each `RankInfo`, without its port. `visible` holds each rank's CUDA_VISIBLE_DEVICES."""
     nodes = [location.node_id for location in locations]

@@ -10,16 +10,20 @@ from tune_sgd.pool.spool import Snapshot
 
 
 class State(Enum):
+    """Where the run's state is."""
+
     #: The replicas hold no run. The spec and any snapshot build it.
     UNBUILT = auto()
-    #: They hold the run, and the spec and any snapshot would build the same one.
+    #: The replicas hold the run, and the spec and any snapshot would build the same one.
     SAVED = auto()
-    #: They hold the only copy of the run.
+    #: The replicas hold the only copy of the run.
     UNSAVED = auto()
     CLOSED = auto()
 
 
 class Event(Enum):
+    """What moves a run from one `State` to another."""
+
     BUILT = auto()
     #: A call changed the run, or may have, and no snapshot followed it.
     CHANGED = auto()
@@ -29,6 +33,8 @@ class Event(Enum):
 
 
 class Response(Enum):
+    """What the session does about an error."""
+
     #: Replace the lost replicas, rebuild the run, and make the call again.
     REPLAY = auto()
     #: Ask a survivor for a snapshot. With one, replay; without, close.
@@ -53,6 +59,8 @@ _TRANSITIONS = {
 
 
 class Recovery:
+    """A run's `State`, and the snapshot that would rebuild it."""
+
     def __init__(self, snapshot: Snapshot | None = None) -> None:
         self.state = State.UNBUILT
         #: None stands for a run that has just begun, or is UNSAVED.
@@ -64,12 +72,13 @@ class Recovery:
             self.snapshot = snapshot
 
     def close(self) -> None:
-        self.state, self.snapshot = State.CLOSED, None
+        self.state = State.CLOSED
+        self.snapshot = None
 
     def respond(self, error: BaseException, retries: int, started: bool, fatal: bool) -> Response:
         """What to do about an error in a call that has `retries` left.
 
-        It has not `started` while its replicas are being readied. An error in a `fatal` call
+        The call has not `started` while its replicas are being readied. An error in a `fatal` call
         leaves the ranks in the middle of a step.
         """
         if isinstance(error, ReplicaLostError):

@@ -16,10 +16,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tune_sgd.distributed.rank_info import LOOPBACK, RankInfo
-from tune_sgd.pool.allocator import keep_freed_memory
-from tune_sgd.pool.devices import show_gpus
 from tune_sgd.pool.failure import Failure
-from tune_sgd.pool.ranks import ReplicaLocation, visible_gpus
+from tune_sgd.pool.process import keep_freed_memory, show_gpus
+from tune_sgd.pool.ranks import Locations, ReplicaLocation, visible_gpus
 from tune_sgd.pool.spool import InSpool, Spool
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.utils.files import SeenFile
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Replica:
-    """The group, the runner and torch's global switches, which all outlive a trial."""
+    """Holds the process group, the runner and torch's global switches, which outlive a trial."""
 
     #: Made when the replica first joins a group.
     runner: Runner[Any]
@@ -63,10 +62,10 @@ class Replica:
         return ReplicaLocation("local", LOOPBACK, socket.gethostname(), self._gpu)
 
     def start(self, runner: str, hook: Serialized | None, gpus: Sequence[str], cpus: int) -> float:
-        """Returns the CPU seconds spent so far. The clock would count other starts beside it."""
+        """Prepares the process. Returns its CPU seconds, which other starts do not inflate."""
         # Ray leaves all GPUs visible to an actor that has none.
         show_gpus(gpus)
-        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(cpus)
+        os.environ.update(OMP_NUM_THREADS=str(cpus), MKL_NUM_THREADS=str(cpus))
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(cpus)
         keep_freed_memory()
@@ -92,7 +91,7 @@ class Replica:
         return time.process_time()
 
     def start_beside(
-        self, runner: str, hook: Serialized | None, others: Sequence[ReplicaLocation], cpus: int
+        self, runner: str, hook: Serialized | None, others: Locations, cpus: int
     ) -> tuple[ReplicaLocation, list[str]]:
         """Starts in order to join the replicas at `others` later. Returns its place and GPUs."""
         location = self.locate()
@@ -127,7 +126,8 @@ class Replica:
     def build(self, spec: RunSpec[Any], saved: Saved | InSpool | None) -> None:
         self.end_run()
         self._switches.restore()
-        if (is_sharded := spec.is_sharded and self.runner.comm.size > 1) != self._was_sharded:
+        is_sharded = spec.is_sharded and self.runner.comm.size > 1
+        if is_sharded != self._was_sharded:
             keep_freed_memory(is_sharded)
             self._was_sharded = is_sharded
         self.runner.set_up(spec, None if saved is None else self._read(saved))
@@ -159,8 +159,9 @@ class Replica:
         return SeenFile.at(self._spool.path)
 
     def unspool(self, offset: int) -> bytes:
-        """That file's chunk at `offset`. Past its end, the file is dropped."""
-        if not (chunk := self._spool.read(offset) if self._spool else b""):
+        """The temporary file's chunk at `offset`. Past its end, the file is dropped."""
+        chunk = self._spool.read(offset) if self._spool else b""
+        if not chunk:
             self._spool = None
         return chunk
 
@@ -173,7 +174,8 @@ class Replica:
         return "".join(line for frame in frames for line in traceback.format_stack(frame))
 
     def _read(self, saved: Saved | InSpool) -> dict[str, Any]:
-        spool, self._spool = self._spool, None
+        spool = self._spool
+        self._spool = None
         if isinstance(saved, InSpool):
             assert spool is not None
             saved = SeenFile.at(spool.path)

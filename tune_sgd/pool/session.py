@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 
 
 class Session(Generic[RunnerT]):
-    """The run is built at the first call, so that a restore which follows costs no second build."""
+    """Builds the run at the first call, so that a restore which follows costs no second build."""
 
     def __init__(self, pool: Pool, spec: RunSpec[Any]) -> None:
         self.pool = pool
@@ -47,7 +47,8 @@ class Session(Generic[RunnerT]):
 
     def take_setup_time(self) -> float:
         """The seconds spent on starting, building and restoring since this was last called."""
-        setup_s, self._setup_s = self._setup_s, 0.0
+        setup_s = self._setup_s
+        self._setup_s = 0.0
         return setup_s
 
     def start(self) -> None:
@@ -70,7 +71,8 @@ class Session(Generic[RunnerT]):
                 transfer.save(self.pool, partial)
                 return
             target = SeenFile.at(partial) if self.pool.is_beside_caller(every_rank=False) else None
-            if (saved := self._call(lambda runner: runner.save(target))[0]) is not None:
+            saved = self._call(lambda runner: runner.save(target))[0]
+            if saved is not None:
                 partial.write_bytes(saved)
 
         try:
@@ -107,7 +109,8 @@ class Session(Generic[RunnerT]):
             else:
                 self.pool.call(lambda replica: replica.load(saved))
 
-        start, setup_s = time.perf_counter(), self._setup_s
+        start = time.perf_counter()
+        setup_s = self._setup_s
         try:
             retries = self.pool.settings.max_retries
             self._attempt(lambda: self._changing(load, retries), needs_run=False)
@@ -133,7 +136,8 @@ class Session(Generic[RunnerT]):
 
     def regroup(self, change: Callable[[], None]) -> Snapshot | None:
         """Has `change` add or remove ranks. The next call builds the run from what it returns."""
-        start, recovery = time.perf_counter(), self._recovery
+        start = time.perf_counter()
+        recovery = self._recovery
         if recovery.state is State.UNSAVED:
             self._attempt(self._take_snapshot)
         change()
@@ -181,7 +185,8 @@ class Session(Generic[RunnerT]):
 
     def _recover(self, error: BaseException, response: Response) -> bool:
         """Carries out a response. Returns whether the call can be made again."""
-        if is_loss := isinstance(error, ReplicaLostError):
+        is_loss = isinstance(error, ReplicaLostError)
+        if is_loss:
             self.pool.expect_loss()
         # Shards die with their replica.
         may_salvage = response is Response.SALVAGE and not self._is_sharded
@@ -198,7 +203,8 @@ class Session(Generic[RunnerT]):
         return response is Response.REPLAY
 
     def _prepare(self, needs_run: bool, keep_snapshot: bool) -> None:
-        start, recovery = time.perf_counter(), self._recovery
+        start = time.perf_counter()
+        recovery = self._recovery
         may_grow = self.pool.can_grow()
         if recovery.state is State.UNSAVED and (keep_snapshot or may_grow):
             self.pool.form(grow=False)
@@ -245,7 +251,8 @@ class Session(Generic[RunnerT]):
     def _snapshot(self) -> Snapshot:
         if not self._is_sharded:
             return self._call(lambda runner: runner.save(None))[0] or b""
-        transfer.save(self.pool, (spool := Spool()).path)
+        spool = Spool()
+        transfer.save(self.pool, spool.path)
         return spool
 
     def _locate(self, path: str | os.PathLike[str]) -> SeenFile | InSpool | bytes:

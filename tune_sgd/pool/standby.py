@@ -9,20 +9,23 @@ from tune_sgd.pool.pool import ROOM_WAIT_S, Pool
 
 
 class Standby:
+    """Starts borrowed replicas, and holds them until they join the pool or are given back."""
+
     def __init__(self, pool: Pool) -> None:
-        self._pool, self._launcher = pool, pool.launcher
+        self._pool = pool
+        self._launcher = pool.launcher
         self._slots = itertools.count(max(1, pool.settings.num_workers))
         self._ready: list[ReplicaHandle] = []
-        #: Each one that is starting, the reply that says it has, and when it was launched.
+        #: For each starting replica, the reply that says it has started, and when it was launched.
         self._starting: dict[ReplicaHandle, tuple[Reply, float]] = {}
-        #: Why one could not start.
+        #: Why a replica could not start.
         self.failure: str | None = None
 
     def __len__(self) -> int:
         return len(self._ready) + len(self._starting)
 
     def borrow(self, count: int) -> None:
-        """It does not wait. The launcher's `may_borrow` must just have allowed as many."""
+        """Launches replicas without waiting. `Launcher.may_borrow` must just have allowed them."""
         for slot in itertools.islice(self._slots, count):
             handle = self._launcher.borrow(slot)
             handle.is_borrowed = True
@@ -32,17 +35,15 @@ class Standby:
         self._ready += handles
 
     def take(self, count: int) -> list[ReplicaHandle]:
-        taken, self._ready = self._ready[:count], self._ready[count:]
+        taken = self._ready[:count]
+        del self._ready[:count]
         return taken
-
-    def take_failure(self) -> str | None:
-        failure, self.failure = self.failure, None
-        return failure
 
     def ready(self, wait_s: float) -> int:
         """How many can join. 0 while some are still importing, so that the run is rebuilt once."""
         replies = [reply for reply, _ in self._starting.values()]
-        done, is_importing = self._launcher.wait(replies, len(replies), wait_s), False
+        done = self._launcher.wait(replies, len(replies), wait_s)
+        is_importing = False
         for handle, (reply, launched) in list(self._starting.items()):
             waited_s = time.monotonic() - launched
             if reply in done:
@@ -68,8 +69,7 @@ class Standby:
             handle.location, handle.gpus = started
             self._ready.append(handle)
             return
-        # One that found no room may be tried again. One that ran and failed would only repeat it.
-        placed = self._launcher.wait([handle.placed], 1, 0)
-        if placed and not isinstance(self._launcher.result(handle.placed), Failure):
+        # A replica that found no room may be tried again. One that ran and failed would fail again.
+        if not isinstance(self._launcher.answer(handle.placed, 0), Failure):
             self.failure = started.summary
         handle.kill()

@@ -22,7 +22,8 @@ def save(pool: Pool, path: Path) -> None:
 
 def deliver(pool: Pool, path: Path) -> SeenFile | InSpool:
     """Makes sure that every replica can map the file at `path`, or a copy."""
-    if pool.sees(seen := SeenFile.at(path)):
+    seen = SeenFile.at(path)
+    if pool.sees(seen):
         return seen
     pool.call(lambda replica: replica.spool())
     with path.open("rb") as file:

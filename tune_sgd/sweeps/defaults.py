@@ -7,12 +7,13 @@ from ray.tune import schedulers
 from tune_sgd.errors import SettingsError
 from tune_sgd.patches import tune as patches
 from tune_sgd.patches.tune.goals import goal_of_sweep
+from tune_sgd.pool.session import Session
 from tune_sgd.settings.sources import SettingsSource
 from tune_sgd.trial.trainable import PoolTrainable
 
 
 class _FailsAtFirstCall(PoolTrainable):
-    """An error in an actor's constructor loses its type, and Ray prints it for every trial."""
+    """Raises `setup`'s error at the first call. In a constructor, it would lose its type."""
 
     _refusal: SettingsError | None = None
 
@@ -23,7 +24,7 @@ class _FailsAtFirstCall(PoolTrainable):
         except SettingsError as error:
             self._refusal = error
 
-    def _live_session(self) -> Any:
+    def _live_session(self) -> Session[Any]:
         if self._refusal is not None:
             raise self._refusal
         return super()._live_session()

@@ -17,9 +17,13 @@ class TrialQueue(BasicVariantGenerator):
     def __init__(self, study: Study) -> None:
         super().__init__()
         self._study = study
-        self._metric = study.plan.metric
         #: By id, the trials that Tune has and that have not ended.
         self.live: dict[str, Trial] = {}
+
+    @property
+    def metric(self) -> str:
+        """Tune refuses a result that lacks it."""
+        return self._study.plan.metric
 
     @property
     def searcher(self) -> Searcher | None:

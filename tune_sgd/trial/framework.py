@@ -1,4 +1,4 @@
-"""`FrameworkTrainable`."""
+"""`FrameworkTrainable`: the base of Lightning's and transformers' trainables."""
 
 from pathlib import Path
 from typing import Any, Self

@@ -24,11 +24,11 @@ from tune_sgd.patches.tune.storage import (
     storage_of,
     undoing_failed_save,
 )
-from tune_sgd.pool.devices import show_gpus
 from tune_sgd.pool.growth import Growth
 from tune_sgd.pool.launchers.base import Launcher
 from tune_sgd.pool.launchers.ray_actors import RayLauncher
 from tune_sgd.pool.pool import Pool
+from tune_sgd.pool.process import show_gpus
 from tune_sgd.pool.session import Session
 from tune_sgd.settings.groups import PoolSettings, TrialSettings
 from tune_sgd.settings.sources import (
@@ -136,7 +136,7 @@ class PoolTrainable(Trainable):
         source = source.serialize(self._launcher_class.serialized)
         seed = zlib.crc32(self.trial_id.encode()) >> 1
         spec = resolve(self._settings_class, self._bound, source, default_seed=seed)
-        spec = dataclasses.replace(spec, trial=self._trial_facts())
+        spec = dataclasses.replace(spec, trial=self._trial_info())
         launcher = self._new_launcher(spec, config)
         self._end_history()
         if not launcher.settings.num_workers:
@@ -153,7 +153,8 @@ class PoolTrainable(Trainable):
         if self._working_dir and self.trial_resources and not launcher.settings.num_workers:
             # Tune has just moved this process to the trial's folder. Real replicas stay behind.
             os.chdir(self._working_dir)
-        if (storage := storage_of(self)) is not None:
+        storage = storage_of(self)
+        if storage is not None:
             self._history = HistoryWriter(storage.filesystem, storage.path, self.trial_id, config)
 
     def reset(self, *args: Any, **kwargs: Any) -> bool:
@@ -248,7 +249,7 @@ class PoolTrainable(Trainable):
         assert self._session is not None, "setup comes first"
         return self._session
 
-    def _trial_facts(self) -> TrialInfo:
+    def _trial_info(self) -> TrialInfo:
         storage = storage_of(self)
         folder = storage.path if storage and storage.filesystem.type_name == "local" else None
         return TrialInfo(self.trial_id, folder or self.logdir, self._goal().metrics)

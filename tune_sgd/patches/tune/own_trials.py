@@ -48,7 +48,7 @@ def set_goal(scheduler: TrialScheduler, metric: str, mode: str) -> str | None:
     return own_mode if scheduler.metric == metric else None
 
 
-def most_iterations(asha: TrialScheduler) -> int | None:
+def most_iterations(asha: TrialScheduler | None) -> int | None:
     """ASHA's `max_t`. None if it counts something else than iterations."""
     with warning_if_changed("a larger max_t does not extend the sweep"):
         return goals.most_iterations(asha)

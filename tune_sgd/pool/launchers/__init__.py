@@ -1,1 +1,1 @@
-"""Launchers start a pool's replicas: as Ray actors, as plain processes, or in this process."""
+"""Launchers start a pool's replicas: as Ray actors, or in this process."""

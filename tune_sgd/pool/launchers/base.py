@@ -3,11 +3,13 @@
 import abc
 import concurrent.futures as futures
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from tune_sgd.pool.calls import Call, record
+from tune_sgd.pool.failure import Failure
 from tune_sgd.pool.ranks import ReplicaLocation
+from tune_sgd.pool.replica import Replica
 from tune_sgd.settings.groups import PoolSettings
 from tune_sgd.utils.serialization import Serialized
 
@@ -19,22 +21,26 @@ class ReplicaHandle(abc.ABC):
     """The coordinator's end of one replica."""
 
     def __init__(self, slot: int) -> None:
-        #: Its place in the launcher's reservation. A replacement gets the same.
+        #: The replica's place in the launcher's reservation. A replacement gets the same.
         self.slot = slot
         #: Ready once the replica runs. Its result is the `location`.
-        self.placed = self.send(record(lambda replica: replica.locate()))
+        self.placed = self.call(lambda replica: replica.locate())
         self.location: ReplicaLocation | None = None
         #: Its CUDA_VISIBLE_DEVICES, fixed when it starts. None until then.
         self.gpus: list[str] | None = None
-        #: Ready once it has left a group that broke.
+        #: Ready once the replica has left a group that broke.
         self.left: Reply | None = None
         self.is_replacement = False
-        #: Whether it runs outside the reservation.
+        #: Whether the replica runs outside the reservation.
         self.is_borrowed = False
 
     @property
     def host_name(self) -> str:
         return self.location.name if self.location else "a machine not yet known"
+
+    def call(self, call: Callable[[Replica], object]) -> Reply:
+        """Sends a call such as `lambda replica: replica.leave()`."""
+        return self.send(record(call))
 
     @abc.abstractmethod
     def send(self, call: Call) -> Reply:
@@ -49,6 +55,8 @@ class ReplicaHandle(abc.ABC):
 
 
 class Launcher(abc.ABC):
+    """Starts replicas, and waits for their replies."""
+
     #: How the user's objects reach this launcher's replicas.
     serialized: ClassVar[type[Serialized]] = Serialized
 
@@ -98,6 +106,11 @@ class Launcher(abc.ABC):
     def result(self, reply: Reply) -> Any:
         """A ready reply's value, or a `Failure`. Its kind is "lost" if the replica is gone."""
         return reply.result()
+
+    def answer(self, reply: Reply, wait_s: float) -> Any:
+        """The reply's `result`, or a `Failure` of the kind "timeout" after `wait_s`."""
+        is_ready = self.wait([reply], 1, wait_s)
+        return self.result(reply) if is_ready else Failure("timeout", "It did not answer.")
 
     def share(self, call: Call) -> Call:
         """The call in the form that is cheapest to send to every replica."""

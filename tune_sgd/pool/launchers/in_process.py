@@ -24,6 +24,8 @@ _members: set[int] = set()
 
 
 class InProcessLauncher(Launcher):
+    """Makes the calling process the one replica."""
+
     def launch(self, slots: range) -> list[ReplicaHandle]:
         return [_InProcessHandle("0" if self.settings.use_gpu else None)]
 

@@ -11,6 +11,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
+    SchedulingStrategyT,
 )
 
 from tune_sgd.patches.local_ray import shim
@@ -29,6 +30,8 @@ _WAKE_S = 1.0
 
 
 class RayLauncher(Launcher):
+    """Starts replicas in a trial's bundles, in a reservation of its own, or on idle workers."""
+
     serialized = RaySerialized
 
     def __init__(self, settings: PoolSettings, replicas_per_machine: int = 1) -> None:
@@ -42,18 +45,18 @@ class RayLauncher(Launcher):
 
     def launch(self, slots: range) -> list[ReplicaHandle]:
         self.bundles += self._reservation.add(max(0, slots.stop - len(self.bundles)))
-        places = {slot: PlacementGroupSchedulingStrategy(*self.bundles[slot]) for slot in slots}
-        return [self._start(slot, places[slot]) for slot in slots]
+        return [self._start(n, PlacementGroupSchedulingStrategy(*self.bundles[n])) for n in slots]
 
     def may_borrow(self, held: int, placement: str, patience_s: float, settle: bool) -> int:
         return self._idle.allowance(held, placement, patience_s, settle)
 
     def borrow(self, slot: int) -> ReplicaHandle:
         node, name = self._idle.claim()
-        place = NodeAffinitySchedulingStrategy(node, soft=False)
-        return self._start(slot, place, name)
+        return self._start(slot, NodeAffinitySchedulingStrategy(node, soft=False), name)
 
-    def _start(self, slot: int, place: Any, name: str | None = None) -> ReplicaHandle:
+    def _start(
+        self, slot: int, place: SchedulingStrategyT, name: str | None = None
+    ) -> ReplicaHandle:
         custom = dict(self.settings.resources)
         actor_class = _actor_class().options(
             num_cpus=custom.pop("CPU", 0),
@@ -113,13 +116,15 @@ class RayLauncher(Launcher):
 
 
 class ReplicaActor(Replica):
+    """A replica that knows its place in the Ray cluster."""
+
     def __init__(self) -> None:
         super().__init__()
         check_pipelines()
 
     def locate(self) -> ReplicaLocation:
-        node, gpus = ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
-        gpu = str(gpus[0]) if gpus else None
+        node = ray.get_runtime_context().get_node_id()
+        gpu = next(map(str, ray.get_gpu_ids()), None)
         return ReplicaLocation(node, ray.util.get_node_ip_address(), socket.gethostname(), gpu)
 
     # Declared here, since Ray Client refuses a concurrency group as a call's option.

@@ -13,7 +13,6 @@ from typing import Any
 import cloudpickle
 
 from tune_sgd.pool.calls import Call
-from tune_sgd.pool.devices import shown_gpus
 from tune_sgd.pool.failure import Failure
 from tune_sgd.pool.launchers.base import Launcher, ReplicaHandle, Reply
 from tune_sgd.pool.replica import Replica
@@ -34,7 +33,9 @@ class ProcessLauncher(Launcher):
     def _gpu_of(self, slot: int) -> str | None:
         if not (share := self.settings.resources.get("GPU")):
             return None
-        index, visible = slot // int(1 / share), shown_gpus()
+        index = slot // int(1 / share)
+        names = os.getenv("HIP_VISIBLE_DEVICES") or os.getenv("CUDA_VISIBLE_DEVICES") or ""
+        visible = [name for name in names.split(",") if name]
         return visible[index] if visible[index:] else str(index)
 
 

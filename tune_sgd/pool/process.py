@@ -1,8 +1,9 @@
-"""Keeping a step's freed memory for the next step. It imports no torch."""
+"""Settings of a whole process, which are made before torch is imported: its heap and its GPUs."""
 
 import ctypes
 import os
 import platform
+from collections.abc import Sequence
 
 #: The options of glibc's `mallopt`, in bytes.
 _OPTIONS = {
@@ -10,7 +11,7 @@ _OPTIONS = {
     -2: 16 << 20,  # M_TOP_PAD
     -3: 32 << 20,  # M_MMAP_THRESHOLD, at the most that glibc allows.
 }
-#: Under FSDP, whose gathered blocks would otherwise fragment the heap to beyond DDP's size.
+#: The options under FSDP, whose gathered blocks would otherwise fragment the heap beyond DDP's.
 _SHARDED_OPTIONS = {-1: 2 << 20, -2: 128 << 10, -3: 1 << 20}
 
 
@@ -22,3 +23,10 @@ def keep_freed_memory(is_sharded: bool = False) -> None:
     if platform.libc_ver()[0] == "glibc" and not is_tuned:
         for option, value in (_SHARDED_OPTIONS if is_sharded else _OPTIONS).items():
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def show_gpus(gpus: Sequence[str]) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    # On AMD, Ray sets this one, and it wins over the other.
+    if "HIP_VISIBLE_DEVICES" in os.environ:
+        os.environ["HIP_VISIBLE_DEVICES"] = ",".join(gpus)
