@@ -14,6 +14,8 @@ from torch import nn
 from tests import faults, toys
 from tests.quick_trainer import begin, iterate
 from tune_sgd import PyTorchTrainer, SettingsError, TrainingOperator, as_trainable, sweep
+from tune_sgd.data.ray_rows import RayRows
+from tune_sgd.errors import TuneSGDError
 
 ROWS, HELD_OUT = 50, 9
 
@@ -151,6 +153,15 @@ def test_a_function_prepares_it_and_scores_alike_on_any_worker_count(big_ray, fi
     assert together == pytest.approx(alone, rel=1e-5)
     assert alone[1] < alone[0]
     assert set(rows["rows"]) == {HELD_OUT}
+
+
+@pytest.mark.parametrize("name", ["_execution_idx", "_max_num_blocks_in_streaming_gen_buffer"])
+def test_a_setting_that_ray_has_renamed_is_an_error(big_ray, monkeypatch, name):
+    dataset = ray.data.range(3)
+    monkeypatch.setattr(ray, "__version__", "3.0.0")
+    monkeypatch.delattr(dataset.context, name)
+    with pytest.raises(TuneSGDError, match=f"differs from what tune_sgd expects.*{name}"):
+        next(iter(RayRows(dataset)))
 
 
 class Plain(TrainingOperator):

@@ -136,7 +136,7 @@ class PoolTrainable(Trainable):
         source = source.serialize(self._launcher_class.serialized)
         seed = zlib.crc32(self.trial_id.encode()) >> 1
         spec = resolve(self._settings_class, self._bound, source, default_seed=seed)
-        spec = dataclasses.replace(spec, trial=self._trial_info())
+        spec = dataclasses.replace(spec, trial=self._trial_facts())
         launcher = self._new_launcher(spec, config)
         self._end_history()
         if not launcher.settings.num_workers:
@@ -249,7 +249,7 @@ class PoolTrainable(Trainable):
         assert self._session is not None, "setup comes first"
         return self._session
 
-    def _trial_info(self) -> TrialInfo:
+    def _trial_facts(self) -> TrialInfo:
         storage = storage_of(self)
         folder = storage.path if storage and storage.filesystem.type_name == "local" else None
         return TrialInfo(self.trial_id, folder or self.logdir, self._goal().metrics)
