@@ -24,11 +24,13 @@ from tune_sgd.utils.files import CHECKPOINT_FILE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from pyarrow.fs import FileSystem
 
     from tune_sgd.trainer import PyTorchTrainer
+    from tune_sgd.trial.trainable import PoolTrainable
 
 
-def load_experiment(source: Any, storage_filesystem: Any = None) -> Experiment:
+def load_experiment(source: Any, storage_filesystem: FileSystem | None = None) -> Experiment:
     """Reads a sweep that is finished, running or killed. It needs no Ray, and unpickles nothing.
 
     Args:
@@ -45,7 +47,7 @@ def load_experiment(source: Any, storage_filesystem: Any = None) -> Experiment:
     return Experiment(Folder(os.fspath(source), storage_filesystem))
 
 
-def _folder_of_run(run: Any, filesystem: Any) -> Folder:
+def _folder_of_run(run: Any, filesystem: FileSystem | None) -> Folder:
     """An `ExperimentAnalysis` or a `ResultGrid` knows its mode, and which trials are its own."""
     own: dict[str, str | None]
     if hasattr(run, "get_best_result"):
@@ -148,7 +150,11 @@ class Experiment:
         return comparing.importances(self._results, self._results.goal(metric, mode), iteration)
 
     def best_trainer(
-        self, trainable: Any, metric: str | None = None, mode: str | None = None, **settings: Any
+        self,
+        trainable: type[PoolTrainable],
+        metric: str | None = None,
+        mode: str | None = None,
+        **settings: Any,
     ) -> PyTorchTrainer:
         """A `PyTorchTrainer` with the winner's creators, settings, hyperparameters and state.
 

@@ -5,16 +5,21 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+from ray.tune import Callback
+from ray.tune.schedulers import TrialScheduler
+from ray.tune.search import BasicVariantGenerator, Searcher
+
 from tune_sgd.analysis.experiment import Experiment, load_experiment
 from tune_sgd.settings import checks
 from tune_sgd.storage.store import opened
 from tune_sgd.sweeps import arguments, ending, execution
 from tune_sgd.sweeps.configs import config_of
 from tune_sgd.sweeps.study import Study
+from tune_sgd.trial.trainable import PoolTrainable
 
 
 def sweep(
-    trainable: Any,
+    trainable: type[PoolTrainable] | Callable[..., object],
     space: Mapping[str, Any] | None = None,
     *,
     path: str | os.PathLike[str],
@@ -22,10 +27,10 @@ def sweep(
     mode: str | None = None,
     num_samples: int = 1,
     max_iterations: int | None = None,
-    scheduler: Any = None,
-    search: Any = None,
+    scheduler: str | TrialScheduler | None = None,
+    search: str | Searcher | BasicVariantGenerator | None = None,
     keep: int | Literal["auto"] | None = "auto",
-    callbacks: Sequence[Any] = (),
+    callbacks: Sequence[Callback] = (),
     max_concurrent_trials: int | None = None,
     time_budget_s: float | None = None,
     max_failures: int = 0,

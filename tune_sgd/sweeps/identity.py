@@ -20,17 +20,13 @@ _SAMPLER = re.compile(r"(?<=sample_from\(function )([^)]+)")
 def about(plan: Plan) -> dict[str, Any]:
     """What the ledger keeps of a call, to compare the next one with."""
     trainable = plan.trainable
-    search = "random" if plan.search is None else type(plan.search).__name__
+    arguments = {"metric": plan.metric, "mode": plan.mode, "seed": plan.seed}
+    arguments["search"] = "random" if plan.search is None else type(plan.search).__name__
     values = dict(_flat(plan.space))
     options = {f"space[{key!r}]": _options(value) for key, value in values.items()}
     code = {key: checksum(each) for key, each in options.items() if _has_objects(each)}
     return {
-        "arguments": {
-            "metric": plan.metric,
-            "mode": plan.mode,
-            "seed": plan.seed,
-            "search": search,
-        },
+        "arguments": arguments,
         "space": {key: _described(value) for key, value in values.items()},
         "trainable": {"kind": trainable._settings_class.__name__, **trainable._checksums, **code},
     }

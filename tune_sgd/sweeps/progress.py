@@ -15,7 +15,7 @@ _ENDS = {"limit": "finished", "done": "finished", "stopped": "stopped early", "f
 
 
 class TimeLeft:
-    """Estimates by iterations, so that the work of running and paused trials counts too."""
+    """Estimates the time left by iterations, so that running and paused trials count too."""
 
     def __init__(self) -> None:
         #: When the first iteration began. What came before is start-up, which does not repeat.
@@ -33,7 +33,7 @@ class TimeLeft:
         self._ended.append(self._unfinished.pop(trial_id, 0))
 
     def seconds(self, trials_left: int) -> float | None:
-        """None until a trial has ended with a result."""
+        """The time left, or None until a trial has ended with a result."""
         if self._start is None or not any(self._ended):
             return None
         begun = self._unfinished.total()

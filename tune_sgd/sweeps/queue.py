@@ -34,8 +34,8 @@ class TrialQueue(BasicVariantGenerator):
     def total_samples(self) -> int:
         return self._study.total
 
-    def add_configurations(self, experiments: Any) -> None:
-        self._experiment: Experiment = experiments[0]
+    def add_configurations(self, experiments: list[Experiment]) -> None:  # type: ignore[override]
+        (self._experiment,) = experiments
         self._study.configs.experiment = self._experiment
 
     def next_trial(self) -> Trial | None:

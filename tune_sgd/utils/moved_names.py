@@ -21,6 +21,6 @@ class _FormerModule(types.ModuleType):
 
 
 def register_former_modules() -> None:
-    """Lets `pickle` find them. Nothing is imported until it asks."""
+    """Lets `pickle` find the moved classes. Nothing is imported until it asks."""
     for name in _MOVED:
         sys.modules[name] = _FormerModule(name)
