@@ -353,3 +353,25 @@ def test_tune_carries_out_a_command(small_ray, tmp_path, commanding, command, at
 
     assert iterations(callbacks=[commanding(command)]) == at_first
     assert iterations() == in_the_end
+
+
+@pytest.mark.parametrize("metric", ["val_neg_loss", "objective"])
+def test_a_diverged_trial_is_worst_for_tune_and_nan_in_the_history(small_ray, tmp_path, metric):
+    def train(config, trial):
+        model = trial.prepare(nn.Linear(1, 1))
+        for _ in trial.epochs(1):
+            model.bias.data[0] = config["bias"]
+            trial.report({metric: -2.0})
+
+    heard = []
+
+    class Hearing(tune.Callback):
+        def on_trial_result(self, result, **_):
+            heard.append(result[metric])
+
+    trainable = tune_sgd.as_trainable(train, num_workers=0)
+    space = {"bias": tune.grid_search([float("inf"), 0.0])}
+    call = {"metric": metric, "mode": "max", "callbacks": [Hearing()]}
+    history = sweep(trainable, space, path=tmp_path, **call).history
+    assert sorted(heard) == [-1e30, -2.0]
+    assert history[metric].isna().tolist() == [True, False]

@@ -16,7 +16,7 @@ FORMAT_VERSION = 3
 COMMON_FIELDS = ("models", "seed", "config", "config_omitted", "diverged", "metric_keys")
 
 #: The fields that format 2 added. Readers must allow for files that lack them.
-NEWER_FIELDS = ("changed_buffers", "learned", "inference")
+OPTIONAL_FIELDS = ("changed_buffers", "learned", "inference")
 #: The hyperparameters as `split_config` gives them.
 SavedConfig = tuple[dict[str, Any], list[str]]
 

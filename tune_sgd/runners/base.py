@@ -122,7 +122,7 @@ class Runner(abc.ABC, Generic[_S]):
     def read(self, saved: Saved) -> dict[str, Any]:
         """A checkpoint's content, having checked that this kind of runner wrote it."""
         state = file.read(saved.path if isinstance(saved, SeenFile) else saved)
-        shared = {file.FORMAT_KEY, *file.COMMON_FIELDS, *file.NEWER_FIELDS}
+        shared = {file.FORMAT_KEY, *file.COMMON_FIELDS, *file.OPTIONAL_FIELDS}
         ours = self.checkpoint_fields
         theirs = list(state.keys() - shared)
         if set(ours).isdisjoint(theirs) and 1 in (len(ours), len(theirs)):

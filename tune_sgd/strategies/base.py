@@ -169,9 +169,6 @@ class Strategy:
         built = itertools.chain(map(self.built.get, originals), itertools.repeat(None))
         return list(map(weights.weights_of, copies, built))
 
-    def check_model_states(self, states: weights.Weights, changed: Collection[str]) -> None:
-        weights.check_weights(self.models, states, changed)
-
     def load_model_states(self, states: weights.Weights, changed: Collection[str]) -> None:
         weights.load_weights(self.models, states, changed)
         self.buffers.refresh()

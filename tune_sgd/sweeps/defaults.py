@@ -1,5 +1,6 @@
 """The trainable as `sweep` runs it."""
 
+import zlib
 from typing import Any
 
 from ray.tune import schedulers
@@ -47,4 +48,6 @@ def with_defaults(
     bound = SettingsSource(trainable._settings_class, values)
     goal = goal_of_sweep(scheduler, metric, mode, max_iterations)
     attributes = {"_bound": bound, "_bound_goal": goal, "__module__": __name__}
-    return type(trainable.__name__, (trainable, _FailsAtFirstCall), attributes)
+    # Tune registers a class by its name, so a sweep with another goal must not share it.
+    name = f"{trainable.__name__}_{zlib.crc32(repr(goal).encode()):08x}"
+    return type(name, (trainable, _FailsAtFirstCall), attributes)

@@ -11,7 +11,7 @@ import torch
 from tune_sgd.checkpoint.attributes import LearnedAttributes
 from tune_sgd.checkpoint.encoding import decode, encode
 from tune_sgd.checkpoint.file import SavedConfig, common_fields
-from tune_sgd.checkpoint.weights import bare_name
+from tune_sgd.checkpoint.weights import bare_name, check_weights
 from tune_sgd.data.position import Position
 from tune_sgd.errors import CheckpointError
 from tune_sgd.strategies.base import Strategy
@@ -136,7 +136,7 @@ class TrainState:
         strategy = self.strategy
         learned = state.get("learned", {})
         changed = state.get("changed_buffers", ())
-        strategy.check_model_states(state["models"], changed)
+        check_weights(strategy.models, state["models"], changed)
         if state["optimizer_classes"] != self._classes():
             raise CheckpointError(
                 f"it was trained by {', '.join(state['optimizer_classes'])}, but this run uses "

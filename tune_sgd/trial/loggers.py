@@ -12,7 +12,7 @@ from tune_sgd.patches.tune.loggers import csv_row_of, json_of
 from tune_sgd.patches.tune.storage import storage_of
 from tune_sgd.storage import history
 from tune_sgd.utils.files import replacing
-from tune_sgd.utils.metrics import is_number, is_score
+from tune_sgd.utils.metrics import WORST_LOSS, is_number, is_score
 
 
 def loggers() -> list[Callback]:
@@ -66,7 +66,11 @@ class TensorBoardLogger(TBXLoggerCallback):
 
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
         if result.get("diverged"):
-            result = {key: value for key, value in result.items() if not is_score(key)}
+            result = {
+                key: value
+                for key, value in result.items()
+                if not (is_score(key) or (is_number(value) and abs(value) == WORST_LOSS))
+            }
         values = _plain_hyperparameters(result.get("config", {}))
         curves = {f"config/{name}": value for name, value in values.items() if is_number(value)}
         super().log_trial_result(iteration, trial, result | curves)
