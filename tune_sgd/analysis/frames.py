@@ -57,7 +57,7 @@ def history_frame(
         for column in filter(is_score, frame.columns):
             frame[column] = frame[column].mask(diverged)
         # The sweep's metric may have any name.
-        for column in frame.select_dtypes("float"):
+        for column in frame.select_dtypes("float").columns:
             frame[column] = frame[column].mask(diverged & frame[column].abs().eq(WORST_LOSS))
     owners = np.repeat(np.arange(len(counts)), counts)
     # The first is decided after a row is written, and the second is true only of some rows.
