@@ -9,7 +9,7 @@ import pandas as pd
 from tune_sgd.storage import history
 from tune_sgd.storage.folder import Folder, TrialFolder
 from tune_sgd.storage.history_reader import Attempt
-from tune_sgd.utils.metrics import WORST_LOSS, is_score
+from tune_sgd.utils.metrics import is_stand_in
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -54,11 +54,9 @@ def history_frame(
         return pd.DataFrame({name: pd.Series(dtype=dtype) for name, dtype in dtypes.items()})
     frame = pd.concat(chunks, ignore_index=True)
     if "diverged" in frame and (diverged := frame["diverged"].eq(True)).any():
-        for column in filter(is_score, frame.columns):
-            frame[column] = frame[column].mask(diverged)
-        # The sweep's metric may have any name.
-        for column in frame.select_dtypes("float").columns:
-            frame[column] = frame[column].mask(diverged & frame[column].abs().eq(WORST_LOSS))
+        for column in frame.columns:
+            if any(is_stand_in(str(column), value) for value in frame[column][diverged]):
+                frame[column] = frame[column].mask(diverged)
     owners = np.repeat(np.arange(len(counts)), counts)
     # The first is decided after a row is written, and the second is true only of some rows.
     frame = frame.drop(columns=["done", "checkpoint_dir_name"], errors="ignore")

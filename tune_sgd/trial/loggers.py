@@ -9,10 +9,9 @@ from ray.tune.experiment import Trial
 from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCallback
 
 from tune_sgd.patches.tune.loggers import csv_row_of, json_of
-from tune_sgd.patches.tune.storage import storage_of
 from tune_sgd.storage import history
 from tune_sgd.utils.files import replacing
-from tune_sgd.utils.metrics import WORST_LOSS, is_number, is_score
+from tune_sgd.utils.metrics import is_number, is_stand_in
 
 
 def loggers() -> list[Callback]:
@@ -66,11 +65,7 @@ class TensorBoardLogger(TBXLoggerCallback):
 
     def log_trial_result(self, iteration: int, trial: Trial, result: dict[str, Any]) -> None:
         if result.get("diverged"):
-            result = {
-                key: value
-                for key, value in result.items()
-                if not (is_score(key) or (is_number(value) and abs(value) == WORST_LOSS))
-            }
+            result = {key: value for key, value in result.items() if not is_stand_in(key, value)}
         values = _plain_hyperparameters(result.get("config", {}))
         curves = {f"config/{name}": value for name, value in values.items() if is_number(value)}
         super().log_trial_result(iteration, trial, result | curves)
@@ -99,11 +94,11 @@ def _local_file(trial: Any, name: str) -> Path:
     path = Path(trial.local_path, name)
     if not path.exists():
         trial.init_local_path()
-        storage = storage_of(trial)
+        filesystem = trial.storage.storage_filesystem
         stored = f"{trial.path}/{name}"
         content = b""
-        if storage and storage.filesystem.get_file_info(stored).is_file:
-            with storage.filesystem.open_input_stream(stored) as stream:
+        if filesystem.get_file_info(stored).is_file:
+            with filesystem.open_input_stream(stored) as stream:
                 content = stream.read()
         # An earlier sweep may have used a folder of this name.
         if b"trial_id" in content and trial.trial_id.encode() not in content:

@@ -234,6 +234,13 @@ def is_score(key: str) -> bool:
     return key not in counts and (key.startswith(_SCORE_PREFIXES) or mode_by_name(key) is not None)
 
 
+def is_stand_in(key: str, value: Any) -> bool:
+    """Whether this part of a diverged trial's result is a worst value, and was not measured."""
+    # The sweep's metric may have any name. A rate, even of 1e30, is the optimizer's own.
+    is_worst = is_number(value) and abs(value) == WORST_LOSS and not re.fullmatch(r"lr(_\d+)?", key)
+    return is_worst or is_score(key)
+
+
 @functools.lru_cache(1024)
 def mode_by_name(key: str) -> str | None:
     """Whether a metric's best is its "min" or its "max", if the name makes that plain."""
