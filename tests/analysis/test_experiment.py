@@ -11,6 +11,7 @@ import pyarrow.fs
 import pytest
 import torch
 from ray import tune
+from ray.train._internal.storage import StorageContext
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 
@@ -309,9 +310,11 @@ def test_a_real_sweep_with_exploits_a_retry_and_the_loggers(small_ray, tmp_path)
 
 
 def test_the_loggers_go_on_from_storage_after_a_restore(tmp_path):
-    class Trial:
+    class Trial(tune.experiment.Trial):
         path, local_path, config = str(tmp_path / "stored"), str(tmp_path / "staging"), {}
-        storage = type("Storage", (), {"storage_filesystem": pyarrow.fs.LocalFileSystem()})
+
+        def __init__(self):
+            self.storage = StorageContext(str(tmp_path), "sweep", trial_dir_name="trial")
 
         def init_local_path(self):
             (tmp_path / "staging").mkdir(exist_ok=True)

@@ -9,6 +9,7 @@ from ray.tune.experiment import Trial
 from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCallback
 
 from tune_sgd.patches.tune.loggers import csv_row_of, json_of
+from tune_sgd.patches.tune.storage import storage_of
 from tune_sgd.storage import history
 from tune_sgd.utils.files import replacing
 from tune_sgd.utils.metrics import is_number, is_stand_in
@@ -94,11 +95,11 @@ def _local_file(trial: Any, name: str) -> Path:
     path = Path(trial.local_path, name)
     if not path.exists():
         trial.init_local_path()
-        filesystem = trial.storage.storage_filesystem
+        storage = storage_of(trial)
         stored = f"{trial.path}/{name}"
         content = b""
-        if filesystem.get_file_info(stored).is_file:
-            with filesystem.open_input_stream(stored) as stream:
+        if storage and storage.filesystem.get_file_info(stored).is_file:
+            with storage.filesystem.open_input_stream(stored) as stream:
                 content = stream.read()
         # An earlier sweep may have used a folder of this name.
         if b"trial_id" in content and trial.trial_id.encode() not in content:
