@@ -21,11 +21,12 @@ def reported(rows):
 
 @pytest.mark.parametrize(("workers", "backend"), [(1, "auto"), (2, "shm"), (3, "shm"), (3, "gloo")])
 def test_a_loop_learns_and_reports_what_the_untouched_script_does(trials, workers, backend):
+    settings = {"backend": backend, "shard_validation": backend == "gloo" or None}
     for train in scripts.ALL:
         plain = scripts.untouched(train)
         if "test_loss" in plain.reports[-1]:
             plain.reports[-2:] = [plain.reports[-2] | plain.reports[-1]]
-        rows = trials.of(train, workers, settings={"backend": backend}).rows()
+        rows = trials.of(train, workers, settings=settings).rows()
         for row, expected in zip(rows, plain.reports, strict=True):
             assert {key: row[key] for key in expected} == pytest.approx(expected, abs=2e-5), train
         trained = plain.modules[: 2 if train is scripts.gan else 1]
@@ -173,7 +174,7 @@ def test_a_trial_cannot_change_what_is_cached_for_the_next(trials):
     assert len({row["bias"] for row in rows}) == 1
 
 
-def test_gather_joins_uneven_rows_and_a_small_or_streamed_loader_is_read_whole(trials):
+def test_gather_joins_split_rows_and_a_small_or_streamed_loader_is_read_whole(trials):
     def train(config, trial):
         model = toys.classifier({})
         sets = {"cut": toys.points(7, classes=3), "tiny": toys.points(2, classes=3)}
@@ -184,7 +185,7 @@ def test_gather_joins_uneven_rows_and_a_small_or_streamed_loader_is_read_whole(t
             everyone = trial.gather(rows) if name == "cut" else rows
             trial.report(**{name: everyone.sum(), f"{name}_rows": len(everyone)})
 
-    (row,) = trials.of(train, 3).rows()
+    (row,) = trials.of(train, 3, settings={"shard_validation": True}).rows()
     expected = {k: v for each in scripts.untouched(train).reports for k, v in each.items()}
     assert {key: row[key] for key in expected} == pytest.approx(expected, abs=1e-5)
 
@@ -210,8 +211,10 @@ def test_a_scaled_loss_and_a_mean_over_tokens_are_reported_as_one_process_does(t
                 trial.loss_weight((target != 0).sum())
             trial.report(train_scaled=scaled, train_summed=summed, val_loss=total / tokens)
 
-    (expected,), (row,) = scripts.untouched(train).reports, trials.of(train, 3).rows()
-    assert {key: row[key] for key in expected} == pytest.approx(expected)
+    (expected,) = scripts.untouched(train).reports
+    for splits in (None, True):
+        (row,) = trials.of(train, 3, settings={"shard_validation": splits}).rows()
+        assert {key: row[key] for key in expected} == pytest.approx(expected)
 
 
 def test_backward_changes_no_other_tensor_and_says_what_that_means(trials):

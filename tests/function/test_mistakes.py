@@ -248,7 +248,7 @@ def reports_to_ray_train(config, trial):
 def test_a_mistake_is_refused(trials, name):
     train, pattern = MISTAKES[name]
     with pytest.raises(SettingsError, match=pattern):
-        trials.of(train).rows()
+        trials.of(train, settings={"shard_validation": train is gathers_each_batch or None}).rows()
 
 
 def test_ranks_that_part_ways_on_gloo_do_not_hang(trials):
@@ -323,8 +323,10 @@ def test_an_evaluation_by_samples_after_a_loss_over_tokens_gets_a_warning(trials
             trial.report(**scripts.evaluate(model, validation))
         trial.report(said="".join(str(each.message) for each in caught))
 
-    assert "trial.loss_weight(n)" in trials.of(train, pad=0).rows()[0]["said"]
-    assert trials.of(train, pad=-100).rows()[0]["said"] == ""
+    split = {"settings": {"shard_validation": True}}
+    assert "trial.loss_weight(n)" in trials.of(train, pad=0, **split).rows()[0]["said"]
+    assert trials.of(train, pad=-100, **split).rows()[0]["said"] == ""
+    assert trials.of(train, pad=0).rows()[0]["said"] == ""
 
 
 def test_bad_settings_are_refused_by_name():

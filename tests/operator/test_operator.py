@@ -91,12 +91,12 @@ def test_an_own_loop_is_averaged_by_the_samples_that_each_rank_saw(trainer):
         def validate(self, iterator, info):
             return {"mean": torch.cat([inputs for inputs, _ in iterator]).mean()}
 
-    result = trainer(training_operator_cls=Mean, batch_size=3).validate()
+    result = trainer(training_operator_cls=Mean, batch_size=3, shard_validation=True).validate()
     assert result["val_mean"] == pytest.approx(points(7, seed=1).tensors[0].mean().item())
 
 
 @pytest.mark.parametrize(("num_workers", "batch_size"), [(2, 16), (3, 2)])
-def test_metrics_that_are_no_mean_equal_their_single_process_value(
+def test_split_metrics_that_are_no_mean_equal_their_single_process_value(
     trainer, num_workers, batch_size
 ):
     classification = pytest.importorskip("torchmetrics.classification")
@@ -121,6 +121,7 @@ def test_metrics_that_are_no_mean_equal_their_single_process_value(
         data_creator=lambda config: (toys.class_data({})[0], validation),
         loss_creator=nn.CrossEntropyLoss,
         training_operator_cls=Scoring,
+        shard_validation=True,
         batch_size=batch_size,
     )
     run.train()

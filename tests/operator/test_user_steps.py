@@ -234,7 +234,9 @@ def test_metrics_that_are_not_scalars_are_averaged_too(trainer):
 
     means = toys.regression_data({})[1].tensors[0].mean(0).tolist()
     for operator in (FromLoop, FromBatches):
-        result = trainer(training_operator_cls=operator, batch_size=5).validate()
+        result = trainer(
+            training_operator_cls=operator, batch_size=5, shard_validation=True
+        ).validate()
         assert result["val_means"] == pytest.approx(means, abs=1e-6)
         assert result["val_by"] == pytest.approx({"first": means[0], 2: means[2]}, abs=1e-6)
     assert result["val_positive"] == [4] * 4
@@ -245,8 +247,9 @@ def test_a_metric_with_a_row_for_each_sample_is_refused(trainer):
         def validate_batch(self, batch, batch_info):
             return {"outputs": self.model(batch[0])}
 
-    with pytest.raises(SettingsError, match=r"'outputs' has the shapes.*'last'"):
-        trainer(training_operator_cls=Predicting).validate()
+    for uneven in ({"shard_validation": True}, {"batch_size": 4}):
+        with pytest.raises(SettingsError, match=r"'outputs' has the shapes.*'last'"):
+            trainer(training_operator_cls=Predicting, **uneven).validate()
 
 
 @pytest.mark.parametrize("kind", ["pre", "post"])

@@ -110,6 +110,7 @@ CASES = {
     },
     "stochastic depth": {"config": {"survival": 0.5}, "find_unused_parameters": True},
     "an operator": {"training_operator_cls": Watching, **toys.BUCKETS},
+    "split validation": {"training_operator_cls": Watching, "shard_validation": True},
 }
 
 

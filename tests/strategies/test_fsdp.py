@@ -495,7 +495,8 @@ def loop(config, trial):
 
 def test_a_loop_learns_what_it_does_on_one_worker(trials, tmp_path):
     def outcome(workers, saved=None):
-        rows = trials.of(loop, workers, saved, {"strategy": "fsdp"}).rows()
+        settings = {"strategy": "fsdp", "shard_validation": saved is None}
+        rows = trials.of(loop, workers, saved, settings).rows()
         trials.session.save(tmp_path / "run.pt")
         figures = [rows[-1][key] for key in ("val_size", "norm", "as_number")]
         return figures, trials.weights(), toys.flat(load_model(tmp_path / "run.pt", Language))

@@ -52,6 +52,12 @@ class DataSettings:
     validation_samples: int | None = setting(None, checks.check_count, shown="all", flat=False)
     """Validates on the first so many samples, whatever the batch size. In a trial's config it goes
     under the key ``"tune_sgd"``."""
+    shard_validation: bool | None = setting(
+        None, checks.check_flag, shown="if your code calls ``all_reduce``", flat=False
+    )
+    """``True`` splits the data of your own validation code among the ranks, which is faster, and
+    right for means only. With ``False`` each rank reads it all. In a trial's config it goes under
+    the key ``"tune_sgd"``."""
 
 
 @dataclass(frozen=True, kw_only=True)

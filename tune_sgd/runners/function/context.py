@@ -18,6 +18,7 @@ from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.distributed.rendezvous import select_device
 from tune_sgd.errors import warn
 from tune_sgd.runners.function.cached import call_cached
+from tune_sgd.runners.function.joins import FunctionJoins
 from tune_sgd.runners.function.loaders import (
     EvaluationLoader,
     TrainingLoader,
@@ -89,6 +90,7 @@ class TrialContext:
         self._folder = Path(folder).absolute()
         self._prepared = loop.prepared
         self._comm = loop.prepared.comm
+        self._joins = FunctionJoins(loop)
         self._loader: TrainingLoader | None = None
         #: The dataset of the first evaluation loader.
         self._validation: Any = None
@@ -150,10 +152,10 @@ class TrialContext:
         return returned[0] if len(returned) == 1 else tuple(returned)
 
     def prepare_eval(self, loader: Any, **loader_options: Any) -> Any:
-        """Cuts a validation or test loader among the ranks. Every rank must read it.
+        """Takes a validation or test loader. Every rank must read it, and gets all its batches.
 
-        `len(loader)` and `len(loader.dataset)` are then this rank's. A `ray.data.Dataset` takes
-        keywords as in `prepare`.
+        Under `shard_validation` it is cut among the ranks, and `len(loader)` and
+        `len(loader.dataset)` are this rank's. A `ray.data.Dataset` takes keywords as in `prepare`.
         """
         check_options([loader], loader_options)
         loader = as_loader(loader, loader_options)
@@ -170,7 +172,7 @@ class TrialContext:
             settings = dataclasses.replace(settings, validation_samples=None)
             if not self.world_rank:
                 warn(f"At {user_line()}: validation_samples applies to the first loader only.")
-        return EvaluationLoader(loader, self._loop, settings)
+        return EvaluationLoader(loader, self._loop, settings, self._joins.splits_validation)
 
     def prepare_inference(self, *modules: torch.nn.Module) -> Any:
         """Names what `best_model` and `load_model` give, if not the trained modules.
@@ -209,7 +211,8 @@ class TrialContext:
     def report(self, metrics: Mapping[str, Any] | None = None, /, **more: Any) -> dict[str, Any]:
         """Records metrics for the next result, and returns them averaged over the ranks.
 
-        Call it on every rank, with the same keys. Numbers must be means, not counts or totals.
+        Call it on every rank, with the same keys. A number from a rank's own part of the data,
+        as in training, must be a mean.
         """
         if not isinstance(metrics, Mapping | None) or not (named := {**(metrics or {}), **more}):
             raise mistake("report takes metrics by name, as in trial.report(val_loss=0.3).")
@@ -259,25 +262,17 @@ class TrialContext:
             gradients.no_sync = outer
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """All ranks' rows, joined in the order of the ranks. Their numbers may differ."""
-        if self._loop.is_evaluating:
-            raise mistake(
-                "gather is inside an evaluation loop, where the ranks may have different numbers "
-                "of batches. Collect the rows in a list, and gather once after that loop."
-            )
+        """All ranks' rows, joined in the order of the ranks. Their numbers may differ.
+
+        Rows from an evaluation loader that every rank has read whole come back once.
+        """
         if not isinstance(tensor, torch.Tensor) or (
             tensor.requires_grad and torch.is_grad_enabled()
         ):
             raise mistake(
                 "gather takes a tensor, and passes no gradient back. Call detach() on it."
             )
-        rows = torch.atleast_1d(tensor.detach())
-        batch = self._loop.batch
-        if batch is not None and not batch.samples and tensor.ndim and len(rows) == batch.size:
-            rows = rows[:0]  # A padding batch repeats another rank's samples.
-        return torch.cat(self._comm.at("gather()").gather(rows.to("cpu", copy=True))).to(
-            rows.device
-        )
+        return self._joins.gather(tensor)
 
     def _prepare_one(self, thing: Any) -> Any:
         if thing is not None and thing is self._loader:

@@ -15,7 +15,7 @@ from tune_sgd.data.proxy import Proxy
 from tune_sgd.data.ray_rows import RayRows, is_ray_dataset
 from tune_sgd.data.source import describe
 from tune_sgd.data.splitting import Cursor
-from tune_sgd.distributed.communicator import Communicator
+from tune_sgd.data.whole import whole_loader
 from tune_sgd.runners.function import guards
 from tune_sgd.runners.function.loop import FunctionLoop
 from tune_sgd.settings.checks import check_count
@@ -148,10 +148,10 @@ class TrainingLoader(_Loader):
 
 
 class EvaluationLoader(_Loader):
-    """Cut among the ranks. Each reads all of an IterableDataset, or of data too small to cut."""
+    """Each rank reads all of it, unless it `splits`. A stream, or tiny data, is never cut."""
 
     def __init__(
-        self, original: DataLoader[Any], loop: FunctionLoop, settings: DataSettings
+        self, original: DataLoader[Any], loop: FunctionLoop, settings: DataSettings, splits: bool
     ) -> None:
         """Collective."""
         super().__init__(original, loop)
@@ -162,10 +162,10 @@ class EvaluationLoader(_Loader):
         self._loader = ShardedLoader(source, comm, settings.shard_data, settings.data_seed, 1)
         shares = self._loader.shares()
         all_have_some = all(comm.gather(any(local.samples for local in shares or ())))
-        self._is_cut = all_have_some or self._loader.per_rank or bool(self._loader.scatter)
+        can_cut = all_have_some or bool(self._loader.scatter)
+        self._is_cut = self._loader.per_rank or (splits and can_cut)
         if not self._is_cut:
-            alone = Communicator(0, 1, comm.device, comm.backend)
-            self._loader = ShardedLoader(source, alone, True, settings.data_seed, 1)
+            self._loader = whole_loader(self._loader, comm, settings.data_seed)
             shares = self._loader.shares()
         loop.run.loaders.add(self._loader)
         self._length = None if shares is None else sum(bool(local.samples) for local in shares)
@@ -187,6 +187,8 @@ class EvaluationLoader(_Loader):
         self._comm.at("an evaluation loop")
         loop.prepared.share_buffers()
         counts.begin_evaluation(id(self))
+        loop.evaluates_whole = not self._is_cut
+        loop.evaluated_at = loop.progress
         seed = loop.prepared.state.seed
         rank = self._comm.rank if self._is_cut else 0
         try:

@@ -92,6 +92,9 @@ class FunctionLoop:
         #: Set by the loaders while they are read.
         self.is_evaluating = False
         self.reads_whole = False
+        #: Whether the last evaluation loader gave every rank all data, and when that pass began.
+        self.evaluates_whole = False
+        self.evaluated_at: tuple[int, int] | None = None
         self._state = run.state
         self._comm = run.comm
         self._hooks = hooks
@@ -105,6 +108,13 @@ class FunctionLoop:
     @property
     def batch(self) -> LocalBatch | None:
         return self.batches.open if self.batches else None
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """Changes with each training batch that is drawn, and with each step that has none."""
+        return self.reports.counts.trained[
+            0
+        ], 0 if self.batches else self._state.position.global_step
 
     @property
     def has_data_per_rank(self) -> bool:

@@ -61,6 +61,8 @@ class Reports:
         self.counts = Counts()
         #: The reports since the last result, merged.
         self.pending: dict[str, Any] = {}
+        #: Whether validation is split only because the function names a collective somewhere.
+        self.doubts_split = False
         self._comm = comm
         #: This rank's own values in the latest report, each with its weight.
         self._latest: list[tuple[Any, float]] = []
@@ -90,6 +92,8 @@ class Reports:
                 "averaged over the ranks by their samples. In the evaluation loop, tell "
                 "trial.loss_weight(n) what each batch counts for, even if that is its length.",
             )
+        if self.doubts_split and all(map(sum, loaders)):
+            self._check_joined(ranks)
         if loss_is_weighted:
             self._check_training_losses(ranks)
         reduced = {key: self._reduced(key, [rank[key] for rank in ranks]) for key in own}
@@ -134,6 +138,16 @@ class Reports:
                 f"{key!r} has another shape on each rank, so it cannot be averaged. If it has a "
                 "row for each sample, join the ranks' rows with trial.gather."
             ) from None
+
+    def _check_joined(self, ranks: tuple[dict[str, Any], ...]) -> None:
+        for key in (key for key in ranks[0] if not key.startswith("train")):
+            if len({repr(rank[key][0]) for rank in ranks}) > 1:
+                self._warn_once(
+                    " split",
+                    "Validation is split, because the function adds up the ranks' "
+                    f"numbers itself. But {key!r} is not joined, so it is averaged, which is "
+                    "right for a mean only. Set shard_validation to True or False.",
+                )
 
     def _check_training_losses(self, ranks: tuple[dict[str, Any], ...]) -> None:
         for key in (key for key in ranks[0] if key.startswith("train") and "loss" in key):

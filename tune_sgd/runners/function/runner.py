@@ -56,6 +56,7 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
             shard_data=settings.shard_data,
             data_seed=settings.data_seed,
             validation_samples=settings.validation_samples,
+            shard_validation=settings.shard_validation,
         )
         self._loop = FunctionLoop(self.run, data, self)
         self._locals: guards.Locals | None = None
@@ -117,7 +118,7 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
 
     def _run(self) -> None:
         try:
-            with guards.refusing_rays_report():
+            with guards.refusing_rays_report(), self._trial._joins.watching(self._train):
                 self._train(self.config, self._trial)
         finally:
             self._loop.leave()

@@ -47,3 +47,4 @@ class FunctionSettings(TrialSettings, PoolSettings, RunSettings):
     data_seed: int = borrowed(DataSettings, "data_seed")
     shard_data: bool = borrowed(DataSettings, "shard_data")
     validation_samples: int | None = borrowed(DataSettings, "validation_samples")
+    shard_validation: bool | None = borrowed(DataSettings, "shard_validation")

@@ -9,6 +9,7 @@ import torch
 
 from tune_sgd.data.loader import ShardedLoader
 from tune_sgd.data.splitting import Cursor
+from tune_sgd.data.whole import whole_loader
 from tune_sgd.errors import SettingsError
 from tune_sgd.runners.operator.operator import TrainingOperator, overridden_hooks
 from tune_sgd.runners.operator.steps import (
@@ -18,7 +19,10 @@ from tune_sgd.runners.operator.steps import (
     VirtualTrainingSteps,
 )
 from tune_sgd.runners.operator.user_steps import UserSteps
+from tune_sgd.settings.groups import DataSettings
 from tune_sgd.training import health
+from tune_sgd.training.joins import watching_joins
+from tune_sgd.training.own_collectives import names_a_collective
 from tune_sgd.training.results import Result, Work
 from tune_sgd.utils.metrics import (
     checked_metrics,
@@ -33,12 +37,19 @@ class OperatorLoop:
     """One rank's operator and loaders. All its public methods are collective."""
 
     def __init__(
-        self, operator: TrainingOperator, train: ShardedLoader, validation: ShardedLoader | None
+        self,
+        operator: TrainingOperator,
+        train: ShardedLoader,
+        validation: ShardedLoader | None,
+        settings: DataSettings,
     ) -> None:
         self.operator = operator
         self.state = operator._tune_sgd.state
+        self.state.is_whole_by_default = settings.shard_validation is None
+        self._data_seed = settings.data_seed
+        self._scores_whole = self.state.is_split and _needs_whole_set(operator, settings)
         self.train_loader = train
-        self.validation_loader = validation
+        self.validation_loader = validation and self._for_scoring(validation)
         #: The iterator of the call that is running, for the progress bar.
         self.steps: Steps | None = None
         self._strategy = self.state.strategy
@@ -46,7 +57,7 @@ class OperatorLoop:
         self._weights = operator._tune_sgd.weights
         self._own_steps = bool({"train_batch", "train_epoch"} & overridden_hooks(type(operator)))
         # Opening a training stream once more might advance it.
-        examples = validation if validation and train.source.is_iterable else train
+        examples = (train.source.is_iterable and self.validation_loader) or train
         operator._tune_sgd.example_batch = examples.example_batch
 
     def train(self, num_steps: int | None, info: Mapping[str, Any]) -> Result:
@@ -95,19 +106,25 @@ class OperatorLoop:
         """As `validate`, on other data, from which neither a scheduler nor a buffer learns."""
         start = time.perf_counter()
         with self._strategy.buffers.kept():
-            metrics, samples = self._score(loader, None, info)
+            metrics, samples = self._score(self._for_scoring(loader), None, info)
         named = {f"test_{key.removeprefix('val_')}": value for key, value in metrics.items()}
         return named | {"test_samples": samples, "time_test_s": time.perf_counter() - start}
+
+    def _for_scoring(self, loader: ShardedLoader) -> ShardedLoader:
+        if not self._scores_whole or loader.per_rank:
+            return loader
+        return whole_loader(loader, self.state.strategy.comm, self._data_seed)
 
     def _score(
         self, loader: ShardedLoader, num_steps: int | None, info: Mapping[str, Any]
     ) -> tuple[dict[str, Any], int]:
         steps = ValidationSteps(self.state, loader, self._weights, num_steps)
-        own = self._run(self.operator.validate, steps, info, training=False), steps.samples
+        is_whole = self._scores_whole and not loader.per_rank
+        own = self._run(self.operator.validate, steps, info, False, is_whole), steps.samples
         returns, samples = zip(*self._strategy.comm.gather(own), strict=True)
         if not any(samples) and "validate" not in overridden_hooks(type(self.operator)):
             raise loader.empty_error()
-        return _merged(returns, samples, "val_"), sum(samples)
+        return _merged(returns, samples, "val_"), max(samples) if is_whole else sum(samples)
 
     def iterate(self, num_steps: int | None, validation_steps: int | None) -> Result:
         """One result of a trial. A diverged one gets the worst scores, at no further cost."""
@@ -160,17 +177,25 @@ class OperatorLoop:
             )
 
     def _run(
-        self, hook: Callable[..., Any], steps: Steps, info: Mapping[str, Any], training: bool
+        self,
+        hook: Callable[..., Any],
+        steps: Steps,
+        info: Mapping[str, Any],
+        training: bool,
+        is_whole: bool = False,
     ) -> dict[str, Any]:
         state = self.state
         comm = self._strategy.comm
         state.modes.set(training)
         # For what a loop draws before its first batch.
-        rank = comm.rank if state.virtual is None else 0
+        rank = comm.rank if state.virtual is None and not is_whole else 0
         seed_all(derive_seed("loop", state.seed, state.position.global_step, rank))
         self.steps = steps
         try:
-            with state.running_loop():
+            with (
+                state.running_loop(is_whole),
+                watching_joins(state) if comm.size > 1 else nullcontext(),
+            ):
                 with torch.set_grad_enabled(training), self._strategy.precision.autocast():
                     returned = hook(steps, dict(info))
                 if isinstance(steps, TrainingSteps):
@@ -184,6 +209,16 @@ class OperatorLoop:
             "train_batches": batches,
             "batch_size": self.train_loader.batch_size or round(samples / max(batches, 1)),
         }
+
+
+def _needs_whole_set(operator: TrainingOperator, settings: DataSettings) -> bool:
+    """The default hooks are exact on split data, and so is code that was written for it."""
+    kind = type(operator)
+    if not {"validate", "validate_batch"} & overridden_hooks(kind):
+        return False
+    if settings.shard_validation is None:
+        return not names_a_collective([kind, kind.validate, kind.validate_batch])
+    return not settings.shard_validation
 
 
 def _merged(returns: Any, samples: Any, prefix: str) -> dict[str, Any]:

@@ -120,7 +120,8 @@ class TrainingOperator:
     def validate_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
         """Returns a batch's metrics, in eval mode and with gradients off.
 
-        A rank with no share of a batch skips it, so this must hold no collective.
+        If you override it, every rank gets every batch whole, unless `shard_validation` is set.
+        Then a rank with no share of a batch skips it, so this must hold no collective.
         """
         context = self._tune_sgd
         counts: list[Any] = []
@@ -144,8 +145,9 @@ class TrainingOperator:
         return _run_batches(self, self.train_batch, iterator, info, "train_")
 
     def validate(self, iterator: Iterator[Any], info: dict[str, Any]) -> dict[str, Any]:
-        """Validates, and returns metrics. Runs on every rank, even one that gets no batch.
+        """Validates, and returns metrics. Runs on every rank.
 
+        If you override it, each rank's iterator has all data, unless `shard_validation` is set.
         This base method is collective, and returns the metrics of all ranks, with their prefix.
         """
         return _run_batches(self, self.validate_batch, iterator, info, "val_")
@@ -273,7 +275,11 @@ def _run_batches(
             order = count if training else step.batch_idx
             accumulators[rank].add(metrics, order, step.samples, step.weight, context.answers)
     own = [accumulators[rank].totals() for rank in sorted(accumulators)]
-    return prefixed(merge_totals(itertools.chain(*state.strategy.comm.gather(own))), prefix)
+    ranks = list(itertools.chain(*state.strategy.comm.gather(own)))
+    if state.reads_whole:
+        # Each metric once, from the lowest rank that has it.
+        ranks = [dict(collections.ChainMap(*ranks))]
+    return prefixed(merge_totals(ranks), prefix)
 
 
 def _take_turns(operator: TrainingOperator, batch: Any) -> torch.Tensor:

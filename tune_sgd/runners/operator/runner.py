@@ -240,7 +240,7 @@ class OperatorRunner(Runner[OperatorSettings]):
                 "The scheduler steps after each validation, but there is no validation data. "
                 "Return (train, validation) from data_creator, or change scheduler_step_freq."
             )
-        return OperatorLoop(operator, train, validation)
+        return OperatorLoop(operator, train, validation, settings)
 
 
 def _warn_of_untrained_loss(operator: TrainingOperator) -> None:

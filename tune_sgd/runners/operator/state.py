@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.runners.operator.virtual_ranks import VirtualRanks
+from tune_sgd.training.joins import Reading
 from tune_sgd.training.state import TrainState
 
 
@@ -34,6 +35,9 @@ class OperatorState(TrainState):
     virtual: VirtualRanks | None = None
     #: Whether the first step drew random numbers. None until it is over.
     draws: bool | None = None
+    #: Whether every rank reads all batches of the running pass, and if that is by default.
+    reads_whole = False
+    is_whole_by_default = False
 
     @property
     def is_split(self) -> bool:
@@ -47,19 +51,32 @@ class OperatorState(TrainState):
             return self.virtual.current, self.virtual.size
         return self.strategy.comm.rank, self.strategy.comm.size
 
+    def reading(self) -> Reading:
+        if self.reads_whole:
+            return "whole"
+        return None if self.step.batch is None else "part"
+
+    def refuses_collectives(self) -> bool:
+        return self.reads_whole and self.is_whole_by_default
+
+    def is_alike(self, value: Any) -> bool:
+        return len(set(self.strategy.comm.gather(value))) == 1
+
     def switch_to(self, rank: int | None) -> None:
         """Begins that rank's turn if it is a virtual one. None ends the turn."""
-        if self.virtual is not None:
+        if self.virtual is not None and not self.reads_whole:
             self.virtual.switch_to(rank)
 
     @contextmanager
-    def running_loop(self) -> Iterator[None]:
+    def running_loop(self, reads_whole: bool = False) -> Iterator[None]:
         """Wraps one pass over training, validation or other data, and then forgets its batch."""
         if self.virtual is not None:
             self.virtual.begin_call()
+        self.reads_whole = reads_whole
         try:
             yield
         finally:
+            self.reads_whole = False
             self.step = Step()
             if self.virtual is not None:
                 self.virtual.end_call()

@@ -212,7 +212,7 @@ class VirtualTrainingSteps(TrainingSteps):
 
 
 class ValidationSteps(Steps):
-    """This rank's part of the first `num_steps` batches, or of all."""
+    """What the loader gives this rank of the first `num_steps` batches, or of all."""
 
     def __init__(
         self,
@@ -256,5 +256,9 @@ class ValidationSteps(Steps):
         step = self._make_current(local, batch_idx)
         self.batches += 1
         self.samples += local.samples
-        seed_all(derive_seed("validate", self._state.seed, batch_idx, rank))
+        seed_all(
+            derive_seed(
+                "validate", self._state.seed, batch_idx, 0 if self._state.reads_whole else rank
+            )
+        )
         return step.batch

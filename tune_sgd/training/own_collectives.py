@@ -1,0 +1,89 @@
+"""Finding code that adds up the ranks' numbers itself, and so needs its validation split.
+
+On whole data no result of `all_reduce` suits both of its uses: a total must be counted once, but a
+mean is divided by the world size afterwards. Nor does a gathered count show whether it is of
+the split training data or the validation's. So this has to be known before the code runs.
+"""
+
+import dis
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from tune_sgd.training.user_code import LIBRARIES
+
+_GATHERED_COUNT = "gather torch tensor"
+_COLLECTIVES = ("all_reduce", "all_gather", "gather_object", _GATHERED_COUNT)
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def names_a_collective(roots: Iterable[Any]) -> bool:
+    """Whether these functions do, or any function of the user's that they refer to."""
+    names: set[str] = set()
+    found = {id(root): root for root in roots}
+    while True:
+        size = len(names), len(found)
+        for thing in list(found.values()):
+            if isinstance(thing, FunctionType):
+                names.update(_names_in(thing.__code__))
+            found |= {id(each): each for each in _referents(thing, names) if _is_followed(each)}
+        if size == (len(names), len(found)):
+            return any(name.startswith(_COLLECTIVES) for name in names)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from (*code.co_names, *code.co_freevars)
+    if "gather" in code.co_names:
+        named = (each.argval for each in dis.get_instructions(code))
+        if _GATHERED_COUNT in " ".join(name for name in named if isinstance(name, str)):
+            yield _GATHERED_COUNT  # As in `trial.gather(torch.tensor(count))`.
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _referents(thing: Any, names: set[str]) -> Iterator[Any]:
+    """Of a module or a class, only the attributes that some code names."""
+    if isinstance(thing, FunctionType):
+        for name in _names_in(thing.__code__):
+            yield from (thing.__globals__.get(name), sys.modules.get(name))
+        for cell in thing.__closure__ or ():
+            try:
+                yield cell.cell_contents
+            except ValueError:  # The variable has no value yet.
+                continue
+    elif isinstance(thing, ModuleType | type):
+        for owner in getattr(thing, "__mro__", [thing]):
+            yield from (vars(owner).get(name) for name in names)
+    else:
+        # A partial function, a method, or any other instance.
+        yield type(thing)
+        yield from (getattr(thing, name) for name in ("func", "__func__") if _has(thing, name))
+
+
+def _has(thing: Any, name: str) -> bool:
+    return inspect.getattr_static(thing, name, None) is not None
+
+
+def _is_followed(thing: Any) -> bool:
+    if isinstance(thing, FunctionType):
+        # A library's decorator, such as no_grad, holds the user's function.
+        return "__wrapped__" in vars(thing) or _is_users(thing.__module__)
+    if isinstance(thing, ModuleType):
+        return _is_users(thing.__name__)
+    if isinstance(thing, type):
+        return _is_users(thing.__module__)
+    return _has(thing, "func") or _has(thing, "__func__") or _is_users(type(thing).__module__)
+
+
+def _is_users(module: str | None) -> bool:
+    package = str(module).partition(".")[0]
+    if package == "__main__":  # In a replica that is Ray's, but the user's code comes by value.
+        return True
+    if package in LIBRARIES or package in sys.stdlib_module_names:
+        return False
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return not path.startswith(_INSTALLED)
