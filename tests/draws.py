@@ -249,7 +249,7 @@ class Checker:
         _assert_same(
             self._second_part(warm, d), expected, tolerance, "resumed differs from unbroken"
         )
-        if d["model"] != "dropout" and not (d["model"] == "batch norm" and d["num_workers"]):
+        if d["model"] != "dropout":
             toys.assert_close(expected[0], plain_loop(d), 1e-6)
         self.checked += 1
 

@@ -79,7 +79,7 @@ def per_step(ranks, validating=False, **settings):
         {},
         PLAIN_LOSS | ADAM | {"max_grad_norm": 1},
         PLAIN_LOSS | {"micro_batch_size": 2},
-        {"model_creator": toys.batch_norm_mlp},
+        {"model_creator": toys.batch_norm_mlp, "sync_batch_norm": False},
         PLAIN_LOSS | ADAM | {"max_grad_norm": 1, "strategy": "ps"},
     ],
 )

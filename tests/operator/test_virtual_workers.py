@@ -85,6 +85,7 @@ BASE = {
     "data_creator": lambda config: (Augmented(44), Augmented(27)),
     "loss_creator": nn.CrossEntropyLoss,
     "batch_size": 13,
+    "sync_batch_norm": False,
 }
 STREAMS = {"data_creator": lambda config: (toys.Stream(Augmented(44)), toys.Stream(Augmented(27)))}
 CASES = {
@@ -214,6 +215,7 @@ def synced(config):
     [
         *(({"training_operator_cls": k}, "Move that work") for k in (OwnStep, Unpacking, Idle)),
         ({"model_creator": synced}, "SyncBatchNorm needs all ranks' parts"),
+        ({"sync_batch_norm": True}, "without sync_batch_norm"),
         ({"loss_creator": lambda c: nn.CrossEntropyLoss(reduction="sum")}, "reduction='sum'"),
     ],
 )

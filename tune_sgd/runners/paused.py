@@ -114,6 +114,10 @@ class LockstepCall(PausedCall[_S]):
     def attach(self, group: Communicator) -> None:
         self.run.attach(group)
 
+    def close(self) -> None:
+        super().close()
+        self.run.train_on(None)  # An error may have ended the loop inside a step.
+
     def _take_work(self, elapsed_s: float) -> Work:
         run = self.run
         evaluation_s = min(run.evaluation_s, elapsed_s)

@@ -75,6 +75,12 @@ class StrategySettings:
     """The largest chunk of gradients that travels at once."""
     find_unused_parameters: bool = setting(False, checks.check_flag)
     """For models whose forward pass skips trainable parameters."""
+    sync_batch_norm: bool | None = setting(
+        None, checks.check_flag, shown="for parts of under 16 samples", flat=False
+    )
+    """Whether BatchNorm takes the statistics of the whole batch, or of a worker's part. See
+    `Data and exactness <data.rst#batchnorm>`__. In a trial's config it goes under the key
+    ``"tune_sgd"``."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,6 +46,10 @@ class Strategy:
         self.share = 1.0
         #: What a managed step's loss is multiplied by before its backward pass.
         self.loss_factor = 1.0
+        #: Whether a backward pass may hold collectives, which need `share` before it runs.
+        self.is_coupled = False
+        #: Whether the ranks have called different synchronized layers in this step.
+        self.has_parted = False
         #: True from `begin_step` to `end_step`.
         self.in_step = False
         #: True inside `managed_step`, where the hooks for the user's own steps do nothing.

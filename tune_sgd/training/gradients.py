@@ -11,6 +11,7 @@ from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.errors import SettingsError
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy, kinds_of
 from tune_sgd.strategies.clipping import parameters_of
+from tune_sgd.strategies.muting import mute
 from tune_sgd.training.backward_calls import Backward
 from tune_sgd.training.backward_watcher import BackwardWatcher
 from tune_sgd.training.lockstep import Lockstep
@@ -58,6 +59,8 @@ class GradientAverager:
         self.no_sync = False
         #: Whether the ranks' losses have counted by something else than their samples.
         self.is_weighted = False
+        #: Whether the next backward pass goes through `trial.gather`.
+        self.has_gathered = False
         self._strategy = strategy
         self._comm = comm
         self._watcher = watcher
@@ -82,6 +85,7 @@ class GradientAverager:
 
     def end_step(self) -> None:
         self._is_first_pass = True
+        self.has_gathered = False
         self._watcher.end_step()
 
     def settle(self) -> None:
@@ -155,10 +159,13 @@ class GradientAverager:
         loss = call.loss
         strategy = self._strategy
         terms = None
-        if loss is not None and batch is not None and declared is None:
+        if self._is_alike(loss):
+            declared = None  # Any weights that add up to 1 give its gradient.
+        elif loss is not None and batch is not None and declared is None:
             terms = terms_of(loss, batch.size)
         logged = None if declared == "sum" or call.retains_graph else loss
-        fresh = [] if strategy.is_sharded else self._run(call)
+        needs_share = strategy.is_sharded or strategy.is_coupled
+        fresh = [] if needs_share else self._run(call)
         own = (
             1 if batch is None else batch.samples,
             declared,
@@ -168,7 +175,9 @@ class GradientAverager:
             None if self.labels is None else self.labels.targets,
         )
         value = None if logged is None else logged.item()
-        ranks, losses = zip(*self._comm.at("backward()").gather((own, value)), strict=True)
+        gathered = self._comm.at("backward()").gather((own, value, strategy.has_parted))
+        ranks, losses, parted = zip(*gathered, strict=True)
+        strategy.has_parted = any(parted)
         known, parts, weights = self._sound
         if ranks != known:
             parts = [_RankPass(*each) for each in ranks]
@@ -180,6 +189,20 @@ class GradientAverager:
         total = 1.0 if declared == "sum" else sum(weights)
         share = weights[self._comm.rank] / total
         self.share = share
+        if (
+            strategy.is_coupled
+            and loss is not None
+            and parts[self._comm.rank].samples
+            and not share
+        ):
+            mute(loss)
+            share = 1 / self._comm.size
+        strategy.share = share
+        self.has_gathered &= call.retains_graph
+        kinds = [part.kinds for part in parts]
+        if needs_share and not strategy.is_sharded:
+            fresh = self._run(call)
+            kinds = self._comm.gather(kinds_of(fresh))
         if strategy.is_sharded:
             self._run_sharded(call, share)
             strategy.buffers.share_known(self._comm)
@@ -187,15 +210,22 @@ class GradientAverager:
             strategy.add_unsynced(fresh, share)
         else:
             strategy.is_unsynced = any(part.is_unsynced for part in parts)
-            strategy.add_averaged(fresh, share, [part.kinds for part in parts])
+            strategy.add_averaged(fresh, share, kinds)
             # Running statistics too, since the loop may evaluate at any moment.
             strategy.buffers.share_known(self._comm)
-        if ranks != known and self._is_sound(parts, weights):
+        if ranks != known and self._is_sound(parts, weights, kinds[0]):
             self._sound = ranks, parts, weights
         if logged is not None and None not in losses:
             # The whole batch's loss, so that the loop logs what one process would.
             counted = (w * each for w, each in zip(weights, losses, strict=True) if w)
             logged.data.fill_(sum(counted) / sum(weights))
+
+    def _is_alike(self, loss: torch.Tensor | None) -> bool:
+        """Collective. Whether every rank has computed the whole batch's loss from gathered rows."""
+        if loss is None or not self.has_gathered:
+            return False
+        first, *others = self._comm.at("backward()").gather(loss.item())
+        return all(math.isclose(first, other, rel_tol=1e-6) for other in others)
 
     def _to_judge(self, terms: list[ReadTerm]) -> list[ReadTerm] | None:
         """None for a sum over the divisor from `labels`, which is right whatever its size."""
@@ -204,7 +234,7 @@ class GradientAverager:
         is_right = divisor and any(math.isclose(each, divisor, rel_tol=1e-4) for each in sums)
         return None if is_right else terms
 
-    def _is_sound(self, parts: Sequence[_RankPass], weights: Sequence[float]) -> bool:
+    def _is_sound(self, parts: Sequence[_RankPass], weights: Sequence[float], kinds: bytes) -> bool:
         counted = [(p.samples, w, p.terms) for p, w in zip(parts, weights, strict=True) if w]
         try:
             if all(terms is not None for *_, terms in counted):
@@ -212,7 +242,7 @@ class GradientAverager:
         except SettingsError as error:
             if not self._strategy.optimizers or self._strategy.is_sharded:
                 raise mistake(str(error)) from None
-            reached = zip(self._strategy.parameters, parts[0].kinds, strict=True)
+            reached = zip(self._strategy.parameters, kinds, strict=True)
             self._watcher.trace(parameter for parameter, kind in reached if kind)
             self._fault = mistake(str(error))
             return False

@@ -11,6 +11,8 @@ from tune_sgd.distributed.packing import Packed
 from tune_sgd.errors import SettingsError
 from tune_sgd.training.user_code import user_line
 
+_OFFER = "a call that is optional"
+
 
 class Lockstep(Communicator):
     """Each `gather` also carries what the rank is doing, and its epoch and step.
@@ -36,9 +38,21 @@ class Lockstep(Communicator):
             return [value] * self.size
         own = self._what, *self._moment()
         places, values = zip(*self.group.gather((own, value)), strict=True)
+        while any(what == _OFFER for what, *_ in places):
+            places, values = zip(*self.group.gather((own, value)), strict=True)
         if places.count(own) < self.size:
             raise _parted(places, self.group.gather(user_line()))
         return list(values)
+
+    def offer(self, value: Any) -> list[Any]:
+        """As `gather`, for a call that not all ranks need make. None for each that does not."""
+        own = _OFFER, *self._moment()
+        while self.group is not None:
+            ranks = self.group.gather((own, value))
+            # A rank whose offer is from an earlier step has yet to come here.
+            if not any(place[0] == _OFFER and place < own for place, _ in ranks):
+                return [each if place == own else None for place, each in ranks]
+        return [None] * self.size
 
     def scatter(self, values: Sequence[Any] | None) -> Any:
         return (values and values[0]) if self.group is None else self.group.scatter(values)

@@ -7,8 +7,10 @@ from torch import nn
 from tune_sgd.checkpoint.file import SavedConfig
 from tune_sgd.data.loader import ShardedLoader
 from tune_sgd.data.source import Source
+from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy
+from tune_sgd.strategies.batch_statistics import BatchStatistics
 from tune_sgd.training.backward_watcher import BackwardWatcher
 from tune_sgd.training.batch_cursor import smallest_batch
 from tune_sgd.training.gradients import GradientAverager
@@ -36,11 +38,21 @@ class LockstepRun:
         self.state = TrainState(self.strategy, config, seed, results)
         self.watcher = BackwardWatcher()
         self.gradients = GradientAverager(self.strategy, self.comm, self.watcher, check)
+        self.statistics = BatchStatistics(self.strategy, self.comm.offer)
         #: All that may have subprocesses.
         self.loaders: weakref.WeakSet[ShardedLoader] = weakref.WeakSet()
         #: Since the last result: the training samples of all ranks, and the time spent evaluating.
         self.samples = 0
         self.evaluation_s = 0.0
+
+    def train_on(self, batch: LocalBatch | None) -> None:
+        """Names the batch that the loop has been handed. None when it is done with it."""
+        # For a gradient that is taken without `backward()`, which works out its own share.
+        self.strategy.share = 1 / self.comm.size if batch is None else batch.samples / batch.total
+        if batch is None:
+            self.statistics.end()
+        else:
+            self.statistics.begin(batch.total, not batch.samples)
 
     def settle(self, what: str) -> None:
         """Collective. Makes the ranks alike in all that a checkpoint holds only once."""

@@ -70,8 +70,9 @@ class Fit(LockstepCall[_S]):
         self.state = self.run.state
         self.gradients = self.run.gradients
         self.strategy.checkpoint_frozen = getattr(spec.settings, "checkpoint_frozen", True)
+        self.run.statistics.wanted = spec.settings.sync_batch_norm
         #: The batch that is being trained on, and what the user says that its loss is a mean over.
-        self.batch: LocalBatch | None = None
+        self._batch: LocalBatch | None = None
         self.declared: Weight | None = None
         self.is_evaluating = False
         #: The framework's own part of the checkpoint, until `begin` has loaded the rest.
@@ -91,6 +92,15 @@ class Fit(LockstepCall[_S]):
     @abc.abstractmethod
     def trainer_state(self) -> dict[str, Any]:
         """Collective. What the trainer needs to go on, beside the model and its optimizers."""
+
+    @property
+    def batch(self) -> LocalBatch | None:
+        return self._batch
+
+    @batch.setter
+    def batch(self, batch: LocalBatch | None) -> None:
+        self._batch = batch
+        self.run.train_on(batch)
 
     @property
     def position(self) -> Position:

@@ -15,4 +15,5 @@ class FrameworkSettings(TrialSettings, PoolSettings, RunSettings):
     has_flat_names = False
 
     worst: Mapping[str, float] | None = borrowed(FunctionSettings, "worst")
+    sync_batch_norm: bool | None = borrowed(FunctionSettings, "sync_batch_norm")
     data_seed: int = borrowed(DataSettings, "data_seed")

@@ -4,6 +4,7 @@ import copy
 
 from tune_sgd.data.batches import to_device
 from tune_sgd.data.loader import ShardedLoader
+from tune_sgd.data.position import Position
 from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.runners.function.reports import Counts
 from tune_sgd.training.batch_cursor import BatchCursor
@@ -40,9 +41,14 @@ class FunctionBatches(BatchCursor):
         self.total = local.total + (self.total if position.batch else 0)
         self._counts.add_training(local.samples)
         self._run.samples += local.total
+        self._run.train_on(local)
         seed = step_seed(state.seed, position.global_step, comm.rank)
         seed_all(seed if is_step else derive_seed(seed, position.epoch, position.batch))
         return local
+
+    def finish(self, position: Position) -> LocalBatch | None:
+        self._run.train_on(None)
+        return super().finish(position)
 
     def mark(self) -> None:
         self._mark = copy.copy(self._run.state.position), self._counts.trained, self._run.samples

@@ -264,14 +264,11 @@ class TrialContext:
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """All ranks' rows, joined in the order of the ranks. Their numbers may differ.
 
+        It passes the gradient, so every rank can compute a loss over the whole batch from them.
         Rows from an evaluation loader that every rank has read whole come back once.
         """
-        if not isinstance(tensor, torch.Tensor) or (
-            tensor.requires_grad and torch.is_grad_enabled()
-        ):
-            raise mistake(
-                "gather takes a tensor, and passes no gradient back. Call detach() on it."
-            )
+        if not isinstance(tensor, torch.Tensor):
+            raise mistake(f"gather takes a tensor, but got a {type(tensor).__name__}.")
         return self._joins.gather(tensor)
 
     def _prepare_one(self, thing: Any) -> Any:

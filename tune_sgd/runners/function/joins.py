@@ -1,12 +1,13 @@
 """`FunctionJoins`: which data a function's ranks hold, when its own code joins them."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from tune_sgd.runners.function.loop import FunctionLoop
+from tune_sgd.strategies.differentiable import gather_rows
 from tune_sgd.training.joins import Reading, watching_joins
 from tune_sgd.training.own_collectives import names_a_collective
 from tune_sgd.training.user_code import mistake, user_frames
@@ -62,21 +63,37 @@ class FunctionJoins:
                 "different numbers of batches. Collect the rows in a list, and gather once after "
                 "that loop."
             )
-        batch = loop.batch
-        is_padding = batch is not None and not batch.samples and not self._follows_whole_pass
-        if batch is not None and is_padding and tensor.ndim and len(rows) == batch.size:
-            rows = rows[:0]  # A padding batch repeats another rank's samples.
-        parts = self._comm.at("gather()").gather(rows.detach().to("cpu", copy=True))
+        has_graph = rows.requires_grad and torch.is_grad_enabled()
+        if self._repeats_samples(tensor):
+            rows = rows[:0]
+        comm = self._comm.at("gather()")
+        # Rows with a graph travel on the device.
+        own = None if has_graph and not self._follows_whole_pass else rows.detach().cpu().clone()
+        parts, lengths, graphs = zip(*comm.gather((own, len(rows), has_graph)), strict=True)
         if self._follows_whole_pass and self._are_copies(parts):
-            parts = parts[:1]
-        return torch.cat(parts).to(rows.device)
+            return rows.clone()
+        if not any(graphs):
+            return torch.cat(parts).to(rows.device)
+        loop.gradients.has_gathered = True
+        # Every rank must take part in the backward pass.
+        rows = rows if has_graph else rows.detach().requires_grad_()
+        return gather_rows(rows, lengths, loop.prepared.strategy)
+
+    def _repeats_samples(self, tensor: torch.Tensor) -> bool:
+        """Whether it is of a padding batch, which repeats another rank's samples."""
+        batch = self._loop.batch
+        if batch is None or batch.samples or self._follows_whole_pass:
+            return False
+        # A loss gathers the batch's values in any shape. Other code may gather a running total.
+        is_for_loss = tensor.requires_grad or self._loop.gradients.has_gathered
+        return is_for_loss or (tensor.ndim > 0 and len(tensor) == batch.size)
 
     @property
     def _follows_whole_pass(self) -> bool:
         """From the start of a whole evaluation pass to the next training batch or step."""
         return self._loop.evaluates_whole and self._loop.evaluated_at == self._loop.progress
 
-    def _are_copies(self, parts: list[torch.Tensor]) -> bool:
+    def _are_copies(self, parts: Sequence[torch.Tensor]) -> bool:
         """Whether these come from the evaluation, and not from the training before it."""
         call = tuple((frame.f_code, frame.f_lasti) for frame, _ in user_frames())
         first = parts[0]

@@ -134,6 +134,7 @@ class FunctionLoop:
                 self.is_evaluating = False
                 self._hooks.begin_epoch()
                 self._seed_alike("epoch", self._state.position.epoch)
+                self._begin_own_batches()
                 yield self._state.position.epoch
                 self._comm.at("the end of an epoch").gather(None)
                 if not self._epoch.has_drawn:
@@ -155,6 +156,7 @@ class FunctionLoop:
                         self._finish_batch()
                 else:
                     self._state.seed_step(self._comm.rank)
+                    self._begin_own_batches()
                 self._in_step = True
                 yield (step, local.batch) if cycles else step  # type: ignore[union-attr]
                 self._end_step()
@@ -247,6 +249,10 @@ class FunctionLoop:
         shard = self.settings.shard_data
         loader = self.run.training_loader(source, self._state.seed, strategy.models, shard)
         self.batches = FunctionBatches(loader, self.run, self.reports.counts)
+
+    def _begin_own_batches(self) -> None:
+        if self.batches is None:
+            self.run.statistics.begin(total=None)
 
     def _goes_on(self) -> bool:
         done = getattr(self._state.position, str(self.unit))

@@ -52,6 +52,7 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
         self.run = new_run(group, self.seed, split_config(self.config), self._results, kind)
         self.run.strategy.fsdp_wrap = code.get("fsdp_wrap", ())
         self.run.strategy.checkpoint_frozen = settings.checkpoint_frozen
+        self.run.statistics.wanted = settings.sync_batch_norm
         data = DataSettings(
             shard_data=settings.shard_data,
             data_seed=settings.data_seed,

@@ -43,6 +43,7 @@ class FunctionSettings(TrialSettings, PoolSettings, RunSettings):
     strategy: str = setting("ddp", checks.one_of("ddp", "fsdp"))
     """``"fsdp"`` shards the prepared modules. See `Large models <large-models.rst>`__."""
     fsdp_wrap: Sequence[type | str] | None = borrowed(TrainingSettings, "fsdp_wrap")
+    sync_batch_norm: bool | None = borrowed(TrainingSettings, "sync_batch_norm")
     checkpoint_frozen: bool = borrowed(TrainingSettings, "checkpoint_frozen")
     data_seed: int = borrowed(DataSettings, "data_seed")
     shard_data: bool = borrowed(DataSettings, "shard_data")

@@ -352,6 +352,8 @@ def _loss(
         )
     if training and context.weights.check is not None:
         context.weights.note_loss(loss, batch, fraction)
+    if training:
+        context.state.before_backward(loss)
     return loss if fraction * scale == 1.0 else loss * (fraction * scale)
 
 

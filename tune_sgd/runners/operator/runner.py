@@ -32,6 +32,7 @@ from tune_sgd.runners.operator.state import OperatorState
 from tune_sgd.runners.operator.virtual_ranks import VirtualRanks
 from tune_sgd.settings.checks import check_virtual_workers
 from tune_sgd.settings.spec import RunSpec
+from tune_sgd.strategies.batch_statistics import BatchStatistics
 from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.strategies.sync_batch_norm import SyncBatchNorms
 from tune_sgd.training.batch_cursor import smallest_batch
@@ -203,6 +204,8 @@ class OperatorRunner(Runner[OperatorSettings]):
         results = ResultBuilder(self._spec.trial, self.comm.rank)
         state = OperatorState(components.strategy, given_config, seed, results)
         state.schedulers += components.schedulers
+        strategy = state.strategy
+        state.statistics = BatchStatistics(strategy, lambda value: strategy.comm.gather(value))
         criterion = components.criterion
         comm = state.strategy.comm
         for model in state.strategy.models if is_kept else ():
@@ -212,10 +215,11 @@ class OperatorRunner(Runner[OperatorSettings]):
         train, validation = make_loaders(self._data, settings, options, comm, seed, least, virtual)
         for loader in filter(None, (train, validation)):
             loader.check_growth(settings.max_workers, settings.num_workers)
-        if virtual and SyncBatchNorms(state.strategy.models):
+        is_synced = settings.sync_batch_norm and strategy.buffers.has_batch_norm
+        if virtual and (is_synced or SyncBatchNorms(strategy.models)):
             raise SettingsError(
                 "SyncBatchNorm needs all ranks' parts of a batch at once, but virtual_workers runs "
-                "them in turn. Use BatchNorm, or leave out virtual_workers."
+                "them in turn. Use BatchNorm without sync_batch_norm, or leave out virtual_workers."
             )
 
         operator: TrainingOperator = operator_class()

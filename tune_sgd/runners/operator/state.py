@@ -4,8 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
+import torch
+
 from tune_sgd.errors import SettingsError
 from tune_sgd.runners.operator.virtual_ranks import VirtualRanks
+from tune_sgd.strategies.batch_statistics import BatchStatistics
+from tune_sgd.strategies.muting import mute
 from tune_sgd.training.joins import Reading
 from tune_sgd.training.state import TrainState
 
@@ -31,8 +35,12 @@ class OperatorState(TrainState):
     """What it adds lasts for one call, and is in no checkpoint."""
 
     step = Step()
+    #: Set as the run is built.
+    statistics: BatchStatistics
     #: Set under `virtual_workers`.
     virtual: VirtualRanks | None = None
+    #: Whether this rank's loss counts for nothing in this step, though its samples do.
+    is_muted = False
     #: Whether the first step drew random numbers. None until it is over.
     draws: bool | None = None
     #: Whether every rank reads all batches of the running pass, and if that is by default.
@@ -50,6 +58,12 @@ class OperatorState(TrainState):
         if self.virtual is not None and self.virtual.current is not None:
             return self.virtual.current, self.virtual.size
         return self.strategy.comm.rank, self.strategy.comm.size
+
+    def before_backward(self, loss: torch.Tensor | None) -> None:
+        """Collective."""
+        self.statistics.wait()
+        if self.is_muted and loss is not None and loss.requires_grad:
+            mute(loss)
 
     def reading(self) -> Reading:
         if self.reads_whole:
@@ -76,6 +90,7 @@ class OperatorState(TrainState):
         try:
             yield
         finally:
+            self.statistics.end()
             self.reads_whole = False
             self.step = Step()
             if self.virtual is not None:

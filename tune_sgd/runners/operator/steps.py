@@ -80,7 +80,8 @@ class TrainingSteps(Steps):
         self._ended = False
         self._generators = b""
         self._sync_norms = SyncBatchNorms(self._strategy.models if self._comm.size > 1 else [])
-        weights.are_parts_collective = bool(self._sync_norms)
+        is_synced = state.statistics.wanted and self._strategy.buffers.has_batch_norm
+        weights.are_parts_collective = bool(self._sync_norms or is_synced)
         #: Set for an operator with its own step or loop.
         self.user_steps: UserSteps | None = None
         self._cursor = BatchCursor(loader)
@@ -119,6 +120,8 @@ class TrainingSteps(Steps):
             return
         if self._state.draws is None:
             self._state.draws = self._generators != rng_fingerprint()
+        self._state.statistics.wait()
+        self._state.statistics.end()
         strategy.end_step()
         self._sync_norms.hide_samples(False)
         if self.user_steps is not None:
@@ -164,7 +167,13 @@ class TrainingSteps(Steps):
             # Its backward pass mixes the ranks' gradients, so they must be weighted before that.
             self._strategy.loss_factor = share * comm.size
             share = 1 / comm.size if local.samples else 0
-        self._strategy.begin_step(share)
+        # Virtual ranks and micro-batches run in turn, so no pass has the whole batch.
+        is_cut = local.total > (self._weights.micro_batch_size or local.total)
+        statistics = self._state.statistics
+        if self._state.virtual is None:
+            statistics.begin(None if is_cut else local.total, not local.samples)
+        self._state.is_muted = statistics.is_on and bool(local.samples) and not share
+        self._strategy.begin_step(1 / comm.size if self._state.is_muted else share)
         return step
 
     def _weigh(self, local: LocalBatch) -> float | None:

@@ -58,6 +58,7 @@ class UserSteps:
         self._passes += 1
         before = None
         if not strategy.managing:
+            self._state.before_backward(call.loss)
             strategy.keeps_gradients = True
             if self._weights.check is not None and strategy.in_step and call.loss is not None:
                 self._weights.note_loss(call.loss, self._state.step.batch, 1.0, self._passes)

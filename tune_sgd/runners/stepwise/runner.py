@@ -17,6 +17,7 @@ from tune_sgd.runners.creators import build_components
 from tune_sgd.runners.stepwise.settings import StepwiseSettings
 from tune_sgd.settings.checks import accepts
 from tune_sgd.settings.spec import RunSpec
+from tune_sgd.strategies.batch_statistics import BatchStatistics
 from tune_sgd.training import health
 from tune_sgd.training.batch_cursor import smallest_batch
 from tune_sgd.training.results import ResultBuilder
@@ -59,6 +60,7 @@ class StepwiseRunner(Runner[StepwiseSettings]):
         results = ResultBuilder(spec.trial, comm.rank)
         self.state = TrainState(self.strategy, given_config, spec.seed, results)
         self._splitter = BatchSplitter(comm.rank, comm.size, smallest_batch(self.strategy.models))
+        self._statistics = BatchStatistics(self.strategy, lambda value: self.comm.gather(value))
         self.state.finish_building(None, components.criterion)
         if state is not None:
             self._load(state)
@@ -73,10 +75,12 @@ class StepwiseRunner(Runner[StepwiseSettings]):
         if all(self.comm.gather(self.state.can_load_in_place)):
             return self._load(state)
         before = self.state
+        statistics = self._statistics
         try:
             self.set_up(self._spec, state)
         except CheckpointError:
             self.state = before
+            self._statistics = statistics
             self.strategy = before.strategy
             raise
 
@@ -89,18 +93,23 @@ class StepwiseRunner(Runner[StepwiseSettings]):
     def tear_down(self) -> None:
         super().tear_down()
         vars(self).pop("state", None)
+        vars(self).pop("_statistics", None)
 
     def step(self, pickled_batch: bytes | None, fetch_stats: bool) -> dict[str, Any] | None:
         strategy = self.state.strategy
         position = self.state.position
         comm = self.comm
         with self.timeline.span("data"):
-            args, kwargs, share = self._local_batch(pickled_batch)
+            args, kwargs, share, total = self._local_batch(pickled_batch)
         self.state.seed_step(comm.rank)
         if not strategy.models[0].training or not strategy.has_managed:
             self.state.modes.set(training=True)
         strategy.begin_step(share)
-        loss = strategy.managed_step(self._forward_backward, args, kwargs)
+        self._statistics.begin(total, not share)
+        try:
+            loss = strategy.managed_step(self._forward_backward, args, kwargs)
+        finally:
+            self._statistics.end()
         strategy.end_step()
         strategy.buffers.share_after_step(comm)
         position.global_step += 1
@@ -140,18 +149,21 @@ class StepwiseRunner(Runner[StepwiseSettings]):
                 "The module from model_creator must return its mean loss as a tensor with one "
                 f"number, but it returned {getattr(loss, 'shape', type(loss).__name__)}."
             )
+        self._statistics.wait()
         strategy.backward(loss)
         return loss
 
-    def _local_batch(self, pickled_batch: bytes | None) -> tuple[Any, Mapping[str, Any], float]:
-        """The arguments of the module's call on this rank, and how much its gradient counts."""
+    def _local_batch(
+        self, pickled_batch: bytes | None
+    ) -> tuple[Any, Mapping[str, Any], float, int | None]:
+        """The arguments of the module's call on this rank, its share, and the batch's length."""
         comm = self.comm
         if pickled_batch is None:
-            return (), {}, 1 / comm.size
+            return (), {}, 1 / comm.size, None
         batch = pickle.loads(pickled_batch)
         total = count_samples(batch)
         part, samples = self._splitter.cut(total)
         own = to_device(slice_batch(batch, part, total), comm.device)
         if isinstance(own, Mapping):
-            return (), own, samples / total
-        return own if isinstance(own, list | tuple) else (own,), {}, samples / total
+            return (), own, samples / total, total
+        return own if isinstance(own, list | tuple) else (own,), {}, samples / total, total
