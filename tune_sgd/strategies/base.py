@@ -151,6 +151,7 @@ class Strategy:
         try:
             loss = learn(*args)
             with self.precision.autocast(False):
+                self.buffers.tables.share(self.comm)
                 self._update()
             return loss
         finally:
@@ -238,6 +239,7 @@ class Strategy:
         def clipping_closure(*args: Any, **kwargs: Any) -> Any:
             with self.precision.autocast(in_autocast):
                 loss = closure(*args, **kwargs)
+            self.buffers.tables.share(self.comm)
             clip_inside_step(optimizer, max_norm)
             return loss
 
@@ -246,6 +248,7 @@ class Strategy:
         elif callable(closure):
             args = (clipping_closure, *args[1:])
         with self.precision.autocast(False):
+            self.buffers.tables.share(self.comm)
             clip_inside_step(optimizer, max_norm)
             return step(*args, **kwargs)
 

@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from tune_sgd.checkpoint.weights import bare_name
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
+from tune_sgd.strategies.max_norm import BoundedTables
 
 #: Each buffer's owner and its name there, under a name such as "0:encoder.scale".
 Entries = dict[str, tuple[nn.Module, str]]
@@ -67,6 +68,8 @@ class Buffers:
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self.has_batch_norm = any(map(has_batch_norm, models))
+        #: Like buffers, these change in a forward pass.
+        self.tables = BoundedTables(models)
         self._owners = {str(index): model for index, model in enumerate(models)}
         self.watch(None)
 
@@ -132,12 +135,14 @@ class Buffers:
 
     def share_known(self, comm: Communicator) -> None:
         """As `share`, but faster: it does not search the modules for new buffers."""
+        self.tables.share(comm)
         if self._all:
             self._share(self._all, comm)
 
     def share(self, comm: Communicator) -> None:
         """Collective. Gives every rank the buffers of rank 0."""
         if comm.size > 1:
+            self.tables.share(comm)
             self.refresh()
             self._share(self._all, comm)
             self.refresh()
