@@ -5,7 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tune_sgd.utils.metrics import Total, merge_loop_results, merge_totals, worst_value
+from tune_sgd.utils.metrics import (
+    Total,
+    implied_mode,
+    merge_loop_results,
+    merge_totals,
+    worst_value,
+)
 
 REPORTS = st.lists(
     st.tuples(st.floats(-100, 100), st.integers(1, 9), st.integers(0, 3)), min_size=1, max_size=20
@@ -54,3 +60,17 @@ def test_loop_results_are_averaged_by_samples():
 )
 def test_the_worst_value_follows_the_mode_and_then_the_name(key, mode, worst):
     assert worst_value(key, mode) == pytest.approx(worst, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("mode", "names"),
+    [
+        ("min", "val_loss loss/val eval_wer val_loss_epoch error_rate val_loss/dataloader_idx_0"),
+        ("max", "val_acc_top1 f1_macro recall@5 metrics/eval/MulticlassF1Score mean_reward"),
+        (None, "loss_improvement accuracy_shortfall neg_loss decrease_in_loss loss_scale epoch"),
+    ],
+)
+def test_a_name_decides_the_mode_only_if_it_ends_in_a_known_metric(mode, names):
+    assert {name: implied_mode(name) for name in names.split()} == dict.fromkeys(
+        names.split(), mode
+    )

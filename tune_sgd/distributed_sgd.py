@@ -49,6 +49,7 @@ class DistributedSGD(BaseTrainer["StepwiseRunner"]):
         precision: str | None = None,
         max_grad_norm: float | None = None,
         find_unused_parameters: bool | None = None,
+        sync_batch_norm: bool | None = None,
         resources_per_worker: Mapping[str, float] | None = None,
         backend: str | None = None,
         max_retries: int | None = None,

@@ -31,6 +31,18 @@ def test_folds_are_averaged_and_a_lucky_one_does_not_win(tmp_path):
         experiment.summary("lr")
 
 
+def test_all_folds_of_a_config_count_at_one_iteration(tmp_path):
+    sweep = Sweep(tmp_path)
+    curves = {"noisy": [[0.1, 0.9], [0.8, 0.1, 0.0]], "steady": [[0.6, 0.3], [0.5, 0.4]]}
+    for kind, folds in curves.items():
+        for fold, losses in enumerate(folds):
+            sweep.attempt(f"{kind}-{fold}", {"kind": kind, "fold": fold}, losses)
+    experiment = load_experiment(sweep.snapshot())
+    table = experiment.summary("fold")[["config/kind", "mean", "training_iteration"]]
+    assert table.round(6).to_numpy().tolist() == [["steady", 0.35, 2], ["noisy", 0.45, 1]]
+    assert experiment.best_config(over="fold") == {"kind": "steady"}
+
+
 @pytest.mark.parametrize("status", ["ERROR", "RUNNING"])
 def test_a_fold_that_did_not_finish_does_not_count(tmp_path, status):
     sweep = Sweep(tmp_path)

@@ -6,7 +6,8 @@ from torch import nn
 
 from tests import toys
 from tests.quick_trainer import iterate
-from tune_sgd import TrainingOperator
+from tune_sgd import SettingsError, TrainingOperator
+from tune_sgd.settings.spec import TrialInfo
 
 
 class Picky(TrainingOperator):
@@ -66,7 +67,7 @@ def test_weights_that_are_not_finite_count_though_the_loss_was(trainer):
     assert result["diverged"]
 
 
-@pytest.mark.parametrize(("loss", "diverged"), [(1e29, False), (1e30, True), (math.nan, True)])
+@pytest.mark.parametrize(("loss", "diverged"), [(1e29, False), (1e30, True), (math.inf, True)])
 def test_a_validation_loss_counts_too(trainer, loss, diverged):
     class Scoring(TrainingOperator):
         def validate(self, iterator, info):
@@ -74,6 +75,27 @@ def test_a_validation_loss_counts_too(trainer, loss, diverged):
 
     row = iterate(trainer(0, training_operator_cls=Scoring))
     assert (row["diverged"], row["val_loss"]) == (diverged, 1e30 if diverged else loss)
+
+
+@pytest.mark.parametrize(("reported", "score"), [(math.nan, math.nan), (None, math.nan), ([2], 2)])
+@pytest.mark.parametrize("key", ["val_loss", "loss"])
+def test_an_iteration_without_a_plain_score_is_no_divergence(trials, key, reported, score):
+    def train(config, trial):
+        for epoch in trial.epochs(2):
+            trial.report({key: 0.5 if epoch else reported})
+
+    rows = trials.of(train, 0, settings={"trial": TrialInfo("a", ".", {key: "min"})}).rows()
+    assert [row[key] for row in rows] == pytest.approx([score, 0.5], nan_ok=True)
+    assert not any(row["diverged"] for row in rows)
+
+
+@pytest.mark.parametrize("score", [[1.0, 2.0], "0.3"])
+def test_a_score_that_is_no_number_is_refused(trials, score):
+    def train(config, trial):
+        trial.report(val={"f1": score})
+
+    with pytest.raises(SettingsError, match=r"'val/f1' is .* Report one number"):
+        trials.of(train, 0, settings={"trial": TrialInfo("a", ".", {"val/f1": "max"})}).rows()
 
 
 def test_large_finite_weights_do_not_count(trainer):

@@ -375,3 +375,31 @@ def test_a_diverged_trial_is_worst_for_tune_and_nan_in_the_history(small_ray, tm
     history = sweep(trainable, space, path=tmp_path, **call).history
     assert sorted(heard) == [-1e30, -2.0]
     assert history[metric].isna().tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"min": "1e-4", "max": 0.1},
+        {"values": [1, 2]},
+        {"distribution": "log_normal", "mu": 0, "sigma": 1},
+    ],
+)
+def test_a_range_as_yaml_writes_it_is_refused(tmp_path, written):
+    with pytest.raises(SettingsError, match=r"opt/lr is \{.*tune.uniform"):
+        sweep(quick(), {"opt": {"lr": written}}, path=tmp_path, metric="val_loss", max_iterations=1)
+
+
+def test_classes_serve_as_creators_and_come_back_in_the_best_config(small_ray, tmp_path):
+    class Net(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 1)
+
+    clip = {"min": 0, "max": 1}
+    space = {"net": {"act": tune.choice([nn.Tanh])}, "out": tmp_path, "clip": tune.choice([clip])}
+    call = {"path": tmp_path, "metric": "val_loss", "max_iterations": 1}
+    experiment = sweep(sweeps.trainable(model_creator=Net, num_workers=0), space, **call)
+    assert experiment.best_config() == {"net": {"act": nn.Tanh}, "out": tmp_path, "clip": clip}
+    inputs, target = toys.regression_data({})[1].tensors
+    loss = nn.functional.mse_loss(experiment.best_model(Net)(inputs), target)
+    assert loss.item() == pytest.approx(experiment.history["val_loss"][0])

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from omegaconf import OmegaConf
 from ray import tune
 
 from tests import toys
@@ -22,6 +23,8 @@ from tune_sgd import (
     load_model,
     loggers,
 )
+from tune_sgd.runners.operator.settings import OperatorSettings
+from tune_sgd.settings.sources import SettingsSource, resolve
 
 GOAL = {"metric": "val_loss", "mode": "min"}
 #: Takes both of the small Ray's CPUs, so that trials run one after another.
@@ -101,20 +104,34 @@ def test_a_namespace_or_a_dataclass_serves_as_a_config(trainer, config):
     assert trainer(0, config=config).train(1)["lr"] == 0.25
 
 
+BOUND_GROUP = {"lr": 0.5, "momentum": 0.9, "betas": {"first": 0, "second": 1}}
+
+
+def spec_for(config, **bound):
+    trainable = sweeps.trainable(**bound)
+    trials = SettingsSource.from_trial_config(OperatorSettings, config)
+    return resolve(OperatorSettings, trainable._bound, trials, default_seed=0)
+
+
+@pytest.mark.parametrize("kind", [dict, OmegaConf.create, lambda g: argparse.Namespace(**g)])
+@pytest.mark.parametrize("under", [lambda config: config, lambda config: {"config": config}])
+def test_a_searched_group_keeps_the_bound_ones_other_keys(kind, under):
+    searched = under({"opt": {"lr": 0.1, "betas": {"first": 2}}, "net": "small"})
+    config = spec_for(
+        searched, config={"opt": kind(BOUND_GROUP), "net": {"depth": 3}}
+    ).load_config()
+    opt = {"lr": 0.1, "momentum": 0.9, "betas": {"first": 2, "second": 1}}
+    assert config == {"opt": opt, "net": "small"}
+    assert kind is dict or config["opt"].momentum == 0.9
+
+
 @pytest.mark.parametrize(
-    ("config", "dropped"),
-    [
-        ({"opt": {"lr": 0.1}}, "opt/betas/first, opt/momentum"),
-        ({"config": {"opt": {"lr": 0.1, "momentum": 0, "betas": {}}}}, None),
-        ({"dataloader_config": {"drop_last": True}}, "dataloader_config/shuffle"),
-        ({"opt": "sgd", "other": {"lr": 1}}, None),
-    ],
+    ("searched", "merged"),
+    [({"drop_last": True}, {"shuffle": False, "drop_last": True}), (None, None)],
 )
-def test_a_searched_group_names_the_bound_keys_that_it_drops(recwarn, config, dropped):
-    bound = {"opt": {"lr": 0.5, "momentum": 0.9, "betas": {"first": 0}}, "width": 3}
-    sweeps.trainable(config=bound, **PLAIN).default_resource_request(config)
-    found = [str(each.message).partition("has no ")[2].partition(". ")[0] for each in recwarn]
-    assert found == ([dropped] if dropped else [])
+def test_a_searched_dataloader_config_keeps_the_bound_ones_other_keys(searched, merged):
+    code = spec_for({"dataloader_config": searched}, **PLAIN).load_code()
+    assert code.get("dataloader_config") == merged
 
 
 def test_a_newer_setting_at_the_top_of_a_config_gets_a_warning():

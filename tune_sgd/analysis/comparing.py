@@ -37,9 +37,10 @@ def summary(results: ResultTable, goal: Goal, over: str | Sequence[str]) -> pd.D
         leaders = leaders.drop(partial.index)
     # As text, since a list or None cannot be a group's key.
     keys = [repr(row) for row in leaders[others].to_numpy().tolist()]
-    scores = leaders[goal.metric].groupby(np.array(keys), sort=False)
     table = leaders[others][~pd.Index(keys).duplicated()]
-    table = table.assign(**{name: scores.agg(name).to_numpy() for name in ("mean", "std", "count")})
+    config_of = pd.Series(keys, index=leaders["trial_id"])
+    best = _at_best_iteration(results, goal, config_of).loc[config_of.unique()]
+    table = table.assign(**{name: best[name].to_numpy() for name in best.columns})
     if len(table) > 1 and table["count"].max() == 1:
         warn(
             f"No two trials differ only in {listed(names)}, so nothing is averaged. Make it a "
@@ -48,6 +49,20 @@ def summary(results: ResultTable, goal: Goal, over: str | Sequence[str]) -> pd.D
     # A config that lacks a fold, because that trial failed or diverged, may lack the hardest.
     is_short = table["count"] < table["count"].max()
     return table.iloc[np.lexsort((goal.sign * table["mean"].to_numpy(), is_short.to_numpy()))]
+
+
+def _at_best_iteration(
+    results: ResultTable, goal: Goal, config_of: "pd.Series[str]"
+) -> pd.DataFrame:
+    """By config, its scores at the iteration with the best mean. `config_of` is by trial."""
+    rows = results.rows.iloc[np.sort(results.ranked(goal))]
+    rows = rows.drop_duplicates(["trial_id", "training_iteration"], keep="last")
+    groups = [rows["trial_id"].map(config_of).rename("config"), rows["training_iteration"]]
+    table = rows[goal.metric].groupby(groups).agg(["mean", "std", "count"]).reset_index()
+    # An iteration that only the luckier folds have reached does not stand for the config.
+    order = np.lexsort((goal.sign * table["mean"].to_numpy(), -table["count"].to_numpy()))
+    best = table.iloc[order].drop_duplicates("config").set_index("config")
+    return best[["mean", "std", "count", "training_iteration"]]
 
 
 def importances(results: ResultTable, goal: Goal, iteration: int | None) -> "pd.Series[float]":

@@ -20,6 +20,7 @@ from tune_sgd.errors import CheckpointError, SettingsError, TuneSGDError
 from tune_sgd.settings.checks import check_count
 from tune_sgd.storage import history
 from tune_sgd.storage.folder import Folder
+from tune_sgd.storage.history_reader import Attempt
 from tune_sgd.utils.files import CHECKPOINT_FILE
 
 if TYPE_CHECKING:
@@ -98,8 +99,8 @@ class Experiment:
 
         With `over`, it is the first config of `summary`, without those hyperparameters.
 
-        It warns of each value that the history could not hold as it was: functions, classes and
-        other objects are left out, and paths become text.
+        On what `sweep` returned, it has classes and other objects too. An experiment that was
+        loaded from a folder leaves those out and has paths as text, and warns of each.
         """
         goal = self._results.goal(metric, mode)
         if over is None:
@@ -109,7 +110,8 @@ class Experiment:
         else:
             row = comparing.summary(self._results, goal, over).index[0]
         attempt = self._results.attempt_of(row)
-        flat = history.hyperparameters(attempt.config)
+        config = self._config_of(attempt)
+        flat = history.hyperparameters(config)
         lost = {
             name: value for name, value in flat.items() if history.holds(value, history.ObjectName)
         }
@@ -125,15 +127,16 @@ class Experiment:
                 f"The best config has {texts} as text, not as paths or enums.", stacklevel=2
             )
         dropped = set(comparing.names_in(over or ()))
-        return _without_keys(_without_objects(attempt.config), dropped)
+        return _without_keys(_without_objects(config), dropped)
 
     def summary(
         self, over: str | Sequence[str], metric: str | None = None, mode: str | None = None
     ) -> pd.DataFrame:
-        """For each config, the `mean`, `std` and `count` of its trials' best scores, best first.
+        """For each config, the `mean`, `std` and `count` of its trials' scores, best first.
 
-        Trials that differ only in the hyperparameters `over`, such as "fold", share a config. One
-        that has fewer scores than others comes after them.
+        Trials that differ only in the hyperparameters `over`, such as "fold", share a config. They
+        all count at one `training_iteration`, the one with the best mean. A config that has fewer
+        scores than others comes after them.
         """
         table = comparing.summary(self._results, self._results.goal(metric, mode), over)
         return table.reset_index(drop=True)
@@ -169,7 +172,7 @@ class Experiment:
         row, checkpoint = self._best(metric, mode)
         attempt = self._results.attempt_of(row)
         given = {*settings, *(settings.get("config") or ())}
-        config = _with_objects(attempt.config, self._whole_config(attempt.trial_id), given)
+        config = _all_but(self._config_of(attempt), given)
         settings.setdefault("seed", int(self._results.rows["seed"].iloc[row]))
         trainer = PyTorchTrainer._of_trial(trainable, config, settings, self._file_of(checkpoint))
         ledger = self._results.folder.ledger
@@ -205,6 +208,9 @@ class Experiment:
             checkpoint.trial_folder, checkpoint.name, CHECKPOINT_FILE
         )
         return model_from(self._file_of(checkpoint), str(name), model_creator, config)
+
+    def _config_of(self, attempt: Attempt) -> dict[str, Any]:
+        return _with_objects(attempt.config, self._whole_config(attempt.trial_id))
 
     def lineage(self, trial_id: str) -> pd.DataFrame:
         """The rows of `history` that produced a trial's last weights, oldest first.
@@ -272,23 +278,28 @@ class Experiment:
         return path if isinstance(path, Path) else self._results.folder.read(*parts)
 
 
-def _with_objects(
-    config: Mapping[str, Any], whole: Mapping[str, Any], given: set[str]
-) -> dict[str, Any]:
-    """`config` with what the history holds only by name taken from `whole`, or left to `given`."""
+def _with_objects(config: dict[str, Any], whole: Mapping[str, Any]) -> dict[str, Any]:
+    """`config`, with what the history holds only by name or as text taken from `whole`."""
+    filled = copy.copy(config)
+    for key in config.keys() & whole.keys():
+        value = config[key]
+        if history.holds(value, history.ObjectName) or history.holds(value, history.Text):
+            # `whole` is the trial's last config, which PBT may have changed since.
+            if repr(history.decode(history.encode(whole[key]))) == repr(value):
+                filled[key] = whole[key]
+            elif isinstance(value, dict) and isinstance(whole[key], Mapping):
+                filled[key] = _with_objects(value, whole[key])
+    return filled
+
+
+def _all_but(config: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
+    """`config` without the objects that it has only by name. Raises unless those are `given`."""
     filled = {}
     for key, value in config.items():
-        is_lossy = history.holds(value, history.ObjectName) or history.holds(value, history.Text)
-        if (
-            is_lossy
-            and key in whole
-            and repr(history.decode(history.encode(whole[key]))) == repr(value)
-        ):
-            filled[key] = whole[key]
-        elif not history.holds(value, history.ObjectName):
+        if not history.holds(value, history.ObjectName):
             filled[key] = _without_objects(value)
         elif key in history.GROUPS and isinstance(value, dict):
-            filled[key] = _with_objects(value, whole.get(key) or {}, given)
+            filled[key] = _all_but(value, given)
         elif key not in given:
             raise SettingsError(
                 f"The winner has {key}={value}, which the history holds only by name. Give it to "

@@ -18,7 +18,7 @@ from tune_sgd.storage import history
 from tune_sgd.storage.folder import Folder
 from tune_sgd.storage.history_reader import Attempt, Line, Origin, origin_of, read_attempts
 from tune_sgd.utils.files import is_whole_checkpoint
-from tune_sgd.utils.metrics import mode_by_name
+from tune_sgd.utils.metrics import implied_mode
 
 _BOOKKEEPING = ("pid", "timestamp", "iterations_since_restore", "time_since_restore", "seed")
 _MOST_BINS = 200
@@ -129,7 +129,7 @@ class ResultTable:
             raise SettingsError(f"Unknown metric {metric!r}. These are known: {shown}.")
         if metric == self.folder.metric:
             mode = mode or self.folder.mode
-        mode = mode_by_name(metric) if mode is None else mode
+        mode = implied_mode(metric) if mode is None else mode
         if mode not in ("min", "max"):
             raise SettingsError(
                 f"mode={mode!r} cannot be used for {metric!r}. Give 'min' or 'max'."

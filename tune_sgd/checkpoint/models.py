@@ -12,7 +12,7 @@ from tune_sgd.checkpoint.file import read
 from tune_sgd.checkpoint.weights import check_weights, load_weights
 from tune_sgd.errors import CheckpointError
 from tune_sgd.utils import meta_init
-from tune_sgd.utils.configs import copy_groups
+from tune_sgd.utils.configs import copy_groups, given_config, overlaid
 from tune_sgd.utils.files import CHECKPOINT_FILE
 from tune_sgd.utils.guarded_config import GuardedConfig
 from tune_sgd.utils.seeding import isolated_rng
@@ -49,7 +49,7 @@ def model_from(
     """As `load_model`, from a file or its bytes. `name` stands for the checkpoint in errors."""
     try:
         state = read(source)
-        full = {**decode(state["config"]), **copy_groups(dict(config or {}))}
+        full = overlaid(dict(decode(state["config"])), copy_groups(dict(config or {})))
         if withheld := set(state["config_omitted"]) - full.keys():
             full = GuardedConfig(full, withheld, _not_kept)
         return build_model(model_creator, state, full)
@@ -61,7 +61,7 @@ def build_model(model_creator: Creator, state: Mapping[str, Any], config: dict[s
     """What `model_creator` returns, with the weights of `state`, on the CPU and in eval mode."""
     # Seeded as it was in training, for random tensors that a model keeps outside its state.
     with isolated_rng(state["seed"]):
-        built = model_creator(config)
+        built = given_config(model_creator)(config)
         if not isinstance(built, nn.Module):
             built = getattr(built, "model", built)  # The creator may return a framework's trainer.
         models = list(built) if isinstance(built, list | tuple) else [built]

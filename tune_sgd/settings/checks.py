@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tune_sgd.errors import SettingsError
-from tune_sgd.utils.configs import as_mapping, is_library_list
+from tune_sgd.utils.configs import as_mapping, given_config, is_library_list
 
 Check = Callable[[str, Any], Any]
 
@@ -103,6 +103,8 @@ def function_of(*parameters: str) -> Check:
         if isinstance(value, str) and value.startswith("<"):
             # A PBT policy file, like params.json, stores a function as its repr.
             raise refuse(name, value, "A function was stored as text: bind it with as_trainable.")
+        if parameters == ("config",):
+            value = given_config(value)
         if not callable(value) or not accepts(value, len(parameters)):
             raise refuse(name, value, f"Give a function that can be called as {usage}.")
         return value

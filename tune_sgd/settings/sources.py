@@ -10,7 +10,6 @@ from tune_sgd.settings.checks import check_dict, check_virtual_workers, plain_sc
 from tune_sgd.settings.declaration import declarations
 from tune_sgd.settings.groups import PoolSettings, TrialSettings
 from tune_sgd.settings.spec import RunSpec
-from tune_sgd.utils.configs import Path, leaves
 from tune_sgd.utils.serialization import Serialized
 
 #: In a trial's config, the key under which a setting can never be taken for a hyperparameter.
@@ -71,25 +70,6 @@ class SettingsSource:
         if keywords.get("batch_size") is not None:
             _refuse_conflict({"batch_size": keywords["batch_size"]}, inner, "config")
         return cls.from_keywords(group, {**keywords, **namespaced, "config": inner | flat})
-
-    def grouped_keys(self) -> set[Path]:
-        """The path of each value in a setting that is a dict, as `("config", "opt", "lr")`."""
-        groups = {name: value for name, value in self.values.items() if isinstance(value, Mapping)}
-        return {path for path, _ in leaves(groups)}
-
-    def drops(self, earlier: set[Path]) -> list[str]:
-        """The `earlier` paths, from `grouped_keys`, that are lost when this source is merged."""
-        own = self.grouped_keys()
-        # Hyperparameters are merged key by key. A nested group or a setting is replaced whole.
-        depths = {path: 2 if path[0] == "config" else 1 for path in own}
-        replaced = {path[:depth] for path, depth in depths.items() if len(path) > depth}
-        lost = [
-            path[path[0] == "config" :]
-            for path in earlier
-            if not replaced.isdisjoint([path[:1], path[:2]])
-            and not any(path[: len(each)] == each or each[: len(path)] == path for each in own)
-        ]
-        return sorted("/".join(map(str, path)) for path in lost)
 
     def serialize(self, kind: type[Serialized] = Serialized) -> Self:
         """A copy with the user's objects pickled. Creators share a pickle, to share captures."""
@@ -205,6 +185,7 @@ def resolve(group: type[_S], *sources: SettingsSource, default_seed: int) -> Run
     return RunSpec(
         settings=_pick(group, values),
         code={name: value for name, value in values.items() if declared[name].code},
+        overridden=_overridden(sources),
         configs=tuple(each.values["config"] for each in sources if each.values.get("config")),
         initialization_hook=values.get("initialization_hook"),
         seed=values.get("seed", default_seed),
@@ -220,6 +201,15 @@ def _merge(sources: tuple[SettingsSource, ...]) -> dict[str, Any]:
             del values["precision"]
         values.update(source.values)
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _overridden(sources: tuple[SettingsSource, ...]) -> dict[str, list[Serialized]]:
+    """For each pickled setting, what the earlier sources gave for it."""
+    given: dict[str, list[Serialized]] = {}
+    for source in sources:
+        for name, value in source.values.items():
+            given[name] = [*given.get(name, ()), value] if isinstance(value, Serialized) else []
+    return {name: values[:-1] for name, values in given.items() if name != "config"}
 
 
 def _pick(group: type[_S], values: Mapping[str, Any]) -> _S:

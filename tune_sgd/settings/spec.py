@@ -1,11 +1,12 @@
 """What the coordinator sends its replicas to start a run."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from tune_sgd.settings.groups import PoolSettings
+from tune_sgd.utils.configs import overlaid
 from tune_sgd.utils.serialization import Serialized
 
 _S_co = TypeVar("_S_co", covariant=True)
@@ -29,7 +30,9 @@ class RunSpec(Generic[_S_co]):
     settings: _S_co
     #: For each creator, the serialized dict that holds it. Creators given together share one.
     code: Mapping[str, Serialized]
-    #: Dicts of hyperparameters. Later ones win, key by key.
+    #: What earlier sources gave for those. It shows through a dict such as `dataloader_config`.
+    overridden: Mapping[str, Sequence[Serialized]]
+    #: Dicts of hyperparameters. Later ones win, key by key and at any depth.
     configs: tuple[Serialized, ...]
     initialization_hook: Serialized | None
     seed: int
@@ -44,23 +47,30 @@ class RunSpec(Generic[_S_co]):
 
     def load_code(self) -> Mapping[str, Any]:
         """New copies of the creators, each unpickled when it is first read."""
-        return _LazyCode(self.code)
+        return _LazyCode(self.code, self.overridden)
 
     def load_config(self) -> dict[str, Any]:
         """A new copy of the one plain dict that creators and operators receive."""
-        config = {key: value for each in self.configs for key, value in each.load().items()}
+        config = dict(functools.reduce(overlaid, (each.load() for each in self.configs), {}))
         if (batch_size := getattr(self.settings, "batch_size", None)) is not None:
             config["batch_size"] = batch_size
         return config
 
 
 class _LazyCode(Mapping[str, Any]):
-    def __init__(self, code: Mapping[str, Serialized]) -> None:
+    def __init__(
+        self, code: Mapping[str, Serialized], overridden: Mapping[str, Sequence[Serialized]]
+    ) -> None:
         self._code = code
+        self._overridden = overridden
         self._load = functools.cache(lambda serialized: serialized.load())
 
     def __getitem__(self, name: str) -> Any:
-        return self._load(self._code[name])[name]
+        value = self._load(self._code[name])[name]
+        if isinstance(value, Mapping):
+            for earlier in reversed(self._overridden.get(name, ())):
+                value = overlaid(self._load(earlier)[name], value)
+        return value
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._code)

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,10 +19,11 @@ from tune_sgd.settings.checks import refuse
 from tune_sgd.settings.sources import NAMESPACE
 from tune_sgd.trial.function import as_trainable
 from tune_sgd.trial.trainable import PoolTrainable
-from tune_sgd.utils.metrics import mode_by_name
+from tune_sgd.utils.metrics import implied_mode
 
 #: Beyond any sweep's `max_iterations`. ASHA's lower rungs do not depend on it.
 _NO_LIMIT = 4**15
+_YAML_KEYS = {"min", "max", "values", "distribution", "probabilities", "q", "mu", "sigma", "log"}
 _DEFAULT_SCORES = ("train_loss", "val_loss", "val_accuracy")
 _DEFAULT_FACTS = re.compile(
     r"(lr|momentum|weight_decay)(_\d+)?|time_\w+_s|samples_per_s|(train|val)_samples|train_batches"
@@ -59,6 +60,22 @@ def checked_trainable(trainable: object) -> type[PoolTrainable]:
     return trainable
 
 
+def check_space(space: Mapping[str, Any], prefix: str = "") -> None:
+    """Refuses a range as a YAML file writes it, which Tune would take for a constant."""
+    for key, value in space.items():
+        if not isinstance(value, Mapping):
+            continue
+        is_range = all(isinstance(value.get(end), int | float | str) for end in ("min", "max"))
+        is_choice = isinstance(value.get("values"), Sequence)
+        if value.keys() <= _YAML_KEYS and (is_range or is_choice or "distribution" in value):
+            raise SettingsError(
+                f"The space's {prefix}{key} is {dict(value)}, which would be the same dict in "
+                "every trial. To search it, write tune.uniform(low, high), tune.loguniform(low, "
+                "high) or tune.choice(values). If the dict is meant, put it in a tune.choice."
+            )
+        check_space(value, f"{prefix}{key}/")
+
+
 def checked_goal(
     trainable: type[PoolTrainable], space: Mapping[str, Any], metric: str, mode: str | None
 ) -> tuple[str, str]:
@@ -73,7 +90,7 @@ def checked_goal(
     is_known = metric in (*_DEFAULT_SCORES, *AUTO_RESULT_KEYS) or _DEFAULT_FACTS.fullmatch(metric)
     if is_default and "training_operator_cls" not in given and not is_known:
         raise unknown_metric(metric, _DEFAULT_SCORES)
-    chosen = mode_by_name(metric) if mode is None else mode
+    chosen = implied_mode(metric) if mode is None else mode
     if chosen is None:
         raise SettingsError(
             f"The name {metric!r} does not tell whether lower or higher is better. Check its "

@@ -45,7 +45,7 @@ def sweep(
         space: Constants, and Tune's search spaces such as `tune.loguniform(1e-4, 0.1)`.
         path: The experiment's folder. Going on unpickles files there, so use only your own.
         metric: The key that ranks results.
-        mode: "min" or "max". By default it follows from the metric's name.
+        mode: "min" or "max". It may be left out if `metric` ends in a word such as "loss".
         num_samples: The draws from `space`, in all calls together. Each covers the whole grid.
         max_iterations: The results that a trial may have, in all calls together.
         scheduler: "asha", or one of Tune's schedulers.
@@ -98,6 +98,8 @@ def sweep(
     max_iterations = arguments.iteration_limit(scheduler, max_iterations)
 
     with opened(path) as store:
+        if not store.ledger.has_results:
+            arguments.check_space(space)
         if seed is None:
             is_resumed = store.ledger.has_results
             seed = store.ledger.about["arguments"]["seed"] if is_resumed else secrets.randbits(31)

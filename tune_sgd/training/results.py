@@ -2,11 +2,12 @@
 
 import math
 import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tune_sgd.distributed.communicator import Communicator
-from tune_sgd.errors import warn
+from tune_sgd.errors import SettingsError, warn
 from tune_sgd.settings.spec import TrialInfo
 from tune_sgd.utils.metrics import (
     NOTHING_NEW,
@@ -101,8 +102,8 @@ class ResultBuilder:
 
     def judge(self, weights_are_finite: bool, *ranks: Mapping[str, Any]) -> None:
         """Decides whether the trial has diverged. `ranks` has the metrics of one rank or of all."""
-        blown = [key for each in ranks for key, value in each.items() if loss_diverged(value)]
-        self.diverged = not weights_are_finite or any(map(self._is_main_loss, blown))
+        has_blown = any(self._has_blown(*item) for each in ranks for item in each.items())
+        self.diverged = not weights_are_finite or has_blown
 
     def build(self, metrics: Mapping[str, Any], facts: Mapping[str, Any]) -> Result:
         """A key that `metrics` lacks this time is NaN, so that nothing stale is repeated as new."""
@@ -110,12 +111,14 @@ class ResultBuilder:
         if self.diverged:
             worst = {key: self._worst_of(key) for key in (*self.keys, *self.required)}
             return {**worst, **facts, "diverged": True}
+        metrics = self._with_plain_scores(metrics)
         reported = by_tune_name(metrics)
         missing = {key: math.nan for key in self.keys if key not in reported}
         return {**missing, **facts, **metrics, "diverged": False}
 
     def take(self, metrics: Result, facts: Result, done: bool, is_news: bool) -> Result:
         """As `build`, for a loop that may be `done`. Without news, Tune keeps its last row."""
+        metrics = self._with_plain_scores(metrics)
         before = self.moment
         self.moment = Moment(facts["epoch"], facts["global_step"])
         self._stride = Moment(*(now - then for now, then in zip(self.moment, before, strict=True)))
@@ -155,10 +158,23 @@ class ResultBuilder:
         self.moment = Moment(*saved["moment"])
         self._stride = Moment(*saved["stride"])
 
-    def _is_main_loss(self, key: str) -> bool:
+    def _has_blown(self, key: str, value: Any) -> bool:
+        """A score that is NaN is only missing, as in an epoch without validation."""
+        if not loss_diverged(value):
+            return False
         if re.fullmatch(self._losses.training, key):
-            return not self.may_overflow
-        return bool(re.fullmatch(self._losses.held_out, key))
+            return not (self.may_overflow or (key in self.required and math.isnan(value)))
+        return bool(re.fullmatch(self._losses.held_out, key)) and not math.isnan(value)
+
+    def _with_plain_scores(self, metrics: Mapping[str, Any], prefix: str = "") -> Result:
+        """Tune's schedulers and searchers need each of the sweep's metrics as one number."""
+        plain = dict(metrics)
+        for key, value in metrics.items():
+            if f"{prefix}{key}" in self.required:
+                plain[key] = _as_score(f"{prefix}{key}", value)
+            elif isinstance(value, dict):
+                plain[key] = self._with_plain_scores(value, f"{prefix}{key}/")
+        return plain
 
     def _worst_of(self, key: str) -> float:
         return declared(self.worst, key, worst_value(key, self.modes.get(key)))  # type: ignore[no-any-return]
@@ -181,3 +197,16 @@ class ResultBuilder:
             )
         final = self.latest | metrics | {key: earlier.get(key, math.nan) for key in missing}
         return final | ({UNREPORTED: never} if never else {})
+
+
+def _as_score(key: str, value: Any) -> float:
+    while isinstance(value, list) and len(value) == 1:
+        (value,) = value
+    if value is None:
+        return math.nan
+    if not isinstance(value, int | float):
+        raise SettingsError(
+            f"The sweep's metric {key!r} is {reprlib.repr(value)}, by which trials cannot be "
+            "ranked. Report one number, such as its mean."
+        )
+    return value

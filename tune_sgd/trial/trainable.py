@@ -59,7 +59,6 @@ class PoolTrainable(Trainable):
     _stored_name: ClassVar[str | None] = None
     #: The settings from `as_trainable`.
     _bound: ClassVar[SettingsSource] = SettingsSource(TrialSettings, {})
-    _bound_keys: ClassVar[set[tuple[Any, ...]]] = set()
     _checksums: ClassVar[dict[str, str]] = {}
     #: Bound by `sweep`. Under plain Tune, the goal comes with the trial's storage.
     _bound_goal: ClassVar[TrialGoal | None] = None
@@ -84,7 +83,6 @@ class PoolTrainable(Trainable):
         bound = source.serialize(cls._launcher_class.serialized)
         attributes = {
             "_bound": bound,
-            "_bound_keys": source.grouped_keys(),
             "_checksums": checksums_for(source),
             "__module__": cls.__module__,
         }
@@ -110,11 +108,6 @@ class PoolTrainable(Trainable):
             warn(
                 f"{key!r} is taken for a hyperparameter. For the setting of that name, write "
                 f"'tune_sgd': {{{key!r}: ...}}. To silence this, move it under the key 'config'."
-            )
-        if dropped := source.drops(cls._bound_keys):
-            warn(
-                "A dict in the trial's config replaces the one that as_trainable was given as a "
-                f"whole, so the trial has no {', '.join(dropped)}. Repeat them in the search space."
             )
         return resources.request(pool, trial)
 

@@ -1,8 +1,11 @@
 """Configs as users write them: nested dicts, or the objects of a config library."""
 
 import argparse
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -52,6 +55,27 @@ def leaves(config: Mapping[Any, Any], path: Path = ()) -> Iterator[tuple[Path, A
             yield from leaves(value, (*path, key))
         else:
             yield (*path, key), value
+
+
+def overlaid(base: Any, over: Any) -> Any:
+    """`over`, with the keys of `base` that it lacks at any depth, if both are groups."""
+    fields = as_mapping(base) if isinstance(over, Mapping) else None
+    if fields is None:
+        return over
+    merged = {**fields, **{key: overlaid(fields.get(key), item) for key, item in over.items()}}
+    return merged if type(base) is dict and type(over) is dict else AttrDict(merged)
+
+
+def given_config(creator: Callable[..., Any]) -> Callable[..., Any]:
+    """The creator, or for a class that takes no argument, a function of a config that calls it."""
+    with contextlib.suppress(ValueError):  # A built-in class may have no signature.
+        if isinstance(creator, type) and not inspect.signature(creator).parameters:
+            return functools.partial(_without_config, creator)
+    return creator
+
+
+def _without_config(kind: type, config: object) -> Any:
+    return kind()
 
 
 def copy_groups(value: Any) -> Any:

@@ -23,8 +23,14 @@ _HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "iou"
 #: Words that can turn a metric's direction round, as in "accuracy_drop".
 _UNSURE = {
     *("neg", "negative", "drop", "gap", "diff", "delta"),
-    *("gain", "reduction", "std", "minus", "inv"),
+    *("gain", "reduction", "std", "minus", "inv", "inverse", "negated", "not", "non"),
+    *("improvement", "increase", "decrease", "change", "shortfall"),
 }
+#: What may follow a metric in a name without changing its meaning, as in "f1_macro" or "loss/val".
+_QUALIFIER = re.compile(
+    r"epoch|step|val|valid|validation|eval|test|train|total|mean|avg|macro|micro|weighted|score"
+    r"|rate|top\d*|at\d*|k|dataloader|idx"
+)
 _MAY_BE_NEGATIVE = {"reward", "log", "adjusted"}
 
 #: In the result of a loop that has ended, if the trial's last row already says all.
@@ -243,11 +249,17 @@ def is_stand_in(key: str, value: Any) -> bool:
 
 @functools.lru_cache(1024)
 def mode_by_name(key: str) -> str | None:
-    """Whether a metric's best is its "min" or its "max", if the name makes that plain."""
-    words = _words(key)
+    """Whether a metric's best is its "min" or its "max", going by the words in its name."""
+    words = set(_words(key))
     if bool(words & _LOWER) == bool(words & _HIGHER) or words & _UNSURE:
         return None
     return "min" if words & _LOWER else "max"
+
+
+def implied_mode(key: str) -> str | None:
+    """A mode that is sure enough to rank trials by: the name must end in a known metric."""
+    words = [word for word in _words(key) if not _QUALIFIER.fullmatch(word)]
+    return mode_by_name(key) if words and words[-1] in _LOWER | _HIGHER else None
 
 
 def worst_value(key: str, mode: str | None = None) -> float:
@@ -258,9 +270,9 @@ def worst_value(key: str, mode: str | None = None) -> float:
     mode = mode or mode_by_name(key)
     if mode != "max":
         return WORST_LOSS if mode else math.nan
-    is_never_negative = mode_by_name(key) == "max" and not _words(key) & _MAY_BE_NEGATIVE
+    is_never_negative = mode_by_name(key) == "max" and _MAY_BE_NEGATIVE.isdisjoint(_words(key))
     return 0.0 if is_never_negative else -WORST_LOSS
 
 
-def _words(key: str) -> set[str]:
-    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", key)}
+def _words(key: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", key)]
