@@ -1,7 +1,5 @@
 """Each likely mistake gets a message that names its line."""
 
-import contextlib
-import copy
 import itertools
 import warnings
 
@@ -292,26 +290,10 @@ def with_stopper(config, trial):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("patience", [3, 5])
-def test_an_object_is_restored_whole_with_a_warning_if_that_undoes_a_mutation(trials, patience):
+def test_a_prepared_object_follows_the_config_in_what_training_left_alone(trials, patience):
     trials.of(with_stopper, 0, patience=3).rows(1)
-    warning = pytest.warns(UserWarning, match=r"Stopper is restored whole.*\(patience\)")
-    with warning if patience != 3 else contextlib.nullcontext():
-        (row,) = trials.of(with_stopper, 0, trials.save(), patience=patience).rows()
-    assert (row["patience"], row["waited"]) == (3, 2)
-
-
-def test_state_that_would_be_lost_at_a_resume_gets_a_warning(trials):
-    def train(config, trial):
-        model, optimizer, loader, _ = parts(config, trial)
-        average, teacher, part = copy.deepcopy(model), copy.deepcopy(model), model[:2]
-        for _ in trial.epochs(2):
-            one_epoch(model, optimizer, loader)
-            average[0].bias.data.lerp_(part[0].bias + teacher[0].bias, 0.5)
-            trial.report(score=1)
-
-    with pytest.warns(UserWarning, match="not prepared") as caught:
-        trials.of(train, 0).rows()
-    assert [str(each.message)[:24] for each in caught] == ["`average`, a Sequential,"]
+    (row,) = trials.of(with_stopper, 0, trials.save(), patience=patience).rows()
+    assert (row["patience"], row["waited"]) == (patience, 2)
 
 
 def test_an_evaluation_by_samples_after_a_loss_over_tokens_gets_a_warning(trials):

@@ -28,7 +28,7 @@ Names = Mapping[torch.Tensor, str]
 _PARAMETER = "tune_sgd_parameter"
 _DEEPEST = 16
 _NOT_STATE = (Dataset, DataLoader, logging.Logger)
-_GENERATORS: dict[type, tuple[Any, Any]] = {
+GENERATORS: dict[type, tuple[Any, Any]] = {
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
     random.Random: (random.Random.getstate, random.Random.setstate),
     np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
@@ -64,7 +64,7 @@ class LearnedAttributes:
                 for step in route:
                     holder = _fields(holder[step])
                 old = holder.get(key) if isinstance(holder, dict) else holder[key]
-                holder[key] = _merged(old, _with_parameters(decode(value, old), parameters))
+                holder[key] = merged(old, _with_parameters(decode(value, old), parameters))
             except (LookupError, TypeError) as error:
                 place = ".".join(map(str, [type(self._root).__name__, *route, key]))
                 raise CheckpointError(
@@ -97,7 +97,7 @@ def _walk(
         is_table = isinstance(holder, nn.Module) and key in ("_parameters", "_buffers")
         try:
             if not is_table:
-                state = _GENERATORS[type(value)][0](value) if type(value) in _GENERATORS else value
+                state = GENERATORS[type(value)][0](value) if type(value) in GENERATORS else value
                 yield (*path, key), encode(_with_names(state, names), "", exact=True)
                 continue
         except CheckpointError:
@@ -140,17 +140,17 @@ def _with_parameters(value: Any, parameters: Mapping[str, torch.Tensor]) -> Any:
     return _mapped(lambda part: _with_parameters(part, parameters), value)
 
 
-def _merged(old: Any, new: Any) -> Any:
+def merged(old: Any, new: Any) -> Any:
     """`new`, written into `old` where that is possible, since other objects may share `old`."""
     are_tensors = torch.is_tensor(old) and torch.is_tensor(new)
-    if type(old) in _GENERATORS:
-        _GENERATORS[type(old)][1](old, new)
+    if type(old) in GENERATORS:
+        GENERATORS[type(old)][1](old, new)
     elif isinstance(old, dict) and isinstance(new, dict):
-        items = {key: _merged(old.get(key), item) for key, item in new.items()}
+        items = {key: merged(old.get(key), item) for key, item in new.items()}
         old.clear()
         old.update(items)
     elif isinstance(old, list) and isinstance(new, list):
-        old[:] = [*map(_merged, old, new), *new[len(old) :]]
+        old[:] = [*map(merged, old, new), *new[len(old) :]]
     elif are_tensors and (old.shape, old.dtype) == (new.shape, new.dtype):
         old.detach().copy_(new.detach())
     else:

@@ -15,8 +15,8 @@ FORMAT_KEY = "tune_sgd_format"
 FORMAT_VERSION = 3
 COMMON_FIELDS = ("models", "seed", "config", "config_omitted", "diverged", "metric_keys")
 
-#: The fields that format 2 added. Readers must allow for files that lack them.
-OPTIONAL_FIELDS = ("changed_buffers", "learned", "inference")
+#: The fields that came after format 1. Readers must allow for files that lack them.
+OPTIONAL_FIELDS = ("changed_buffers", "learned", "inference", "model_attributes")
 #: The hyperparameters as `split_config` gives them.
 SavedConfig = tuple[dict[str, Any], list[str]]
 

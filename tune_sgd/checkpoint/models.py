@@ -9,6 +9,7 @@ from torch import nn
 
 from tune_sgd.checkpoint.encoding import decode
 from tune_sgd.checkpoint.file import read
+from tune_sgd.checkpoint.plain_values import set_attributes
 from tune_sgd.checkpoint.weights import check_weights, load_weights
 from tune_sgd.errors import CheckpointError
 from tune_sgd.utils import meta_init
@@ -72,6 +73,8 @@ def build_model(model_creator: Creator, state: Mapping[str, Any], config: dict[s
     weights = state.get("inference") or state["models"]
     check_weights(models, weights, state.get("changed_buffers", ()))
     load_weights(models, weights, state.get("changed_buffers", ()))
+    for model, attributes in zip(models, state.get("model_attributes", ()), strict=False):
+        set_attributes(model, attributes)
     for model in models:
         model.cpu().eval()
     return built

@@ -17,6 +17,7 @@ from tune_sgd.errors import CheckpointError
 from tune_sgd.strategies.base import Strategy
 from tune_sgd.training import optimizer_state
 from tune_sgd.training.modes import Modes
+from tune_sgd.training.module_values import ModuleValues
 from tune_sgd.training.optimizer_state import GroupNames, has_own_layout, is_stock
 from tune_sgd.training.results import Moment, Result, ResultBuilder, Work, facts
 from tune_sgd.training.schedule import Schedule, by_place
@@ -43,12 +44,15 @@ class TrainState:
         self.position = Position()
         self._config = config
 
-    def finish_building(self, frequency: str | None, criterion: Any = None) -> None:
+    def finish_building(
+        self, frequency: str | None, criterion: Any = None, operator: Any = None
+    ) -> None:
         """Collective. The objects' current values are the baseline that a restore compares with."""
         strategy = self.strategy
         strategy.follow_optimizers()
         strategy.buffers.watch(None if is_stock(criterion) else criterion)
         self.modes = Modes(strategy.models)
+        self.module_values = ModuleValues(strategy, [*self.schedulers, criterion], operator)
         self.schedule = Schedule(strategy.optimizers, self.schedulers, frequency)
         strategy.before_update = self.schedule.note_use
         strategy.after_update = self.schedule.tick_update
@@ -91,6 +95,7 @@ class TrainState:
         is_plain = (
             all(map(is_stock, self.strategy.optimizers)) and not self.schedule.incomplete_states()
         )
+        has_learned = has_learned or bool(self.module_values.changed())
         return is_plain and not has_learned and not self.strategy.buffers.changed()
 
     def state_dict(self, wanted: bool, operator: Any) -> dict[str, Any] | None:
@@ -98,6 +103,7 @@ class TrainState:
         strategy = self.strategy
         optimizers = strategy.optimizer_states()
         models = strategy.model_states(wanted)
+        module_values = self.module_values.state_dict()
         if not wanted:
             return None
         names = self.names()
@@ -107,6 +113,7 @@ class TrainState:
                 names[p]: encode(p.grad, "") for p in strategy.with_pending_gradients(names)
             },
             "modes": self.modes.changed(),
+            "module_values": module_values,
         }
         results = self.results
         return common_fields(models, self.seed, self._config, results.diverged, results.keys) | {
@@ -119,6 +126,7 @@ class TrainState:
             "position": self.position.state_dict(),
             "operator": encode(operator, "The operator's state_dict()", exact=True),
             "changed_buffers": strategy.buffers.changed(),
+            "model_attributes": self.module_values.for_inference(module_values),
             "learned": {name: part for name, part in learned.items() if part},
         }
 
@@ -169,6 +177,7 @@ class TrainState:
             # Under another config, a scheduler is where the replay of its steps has left it.
             if not name.startswith("scheduler") or (same_config and self.schedule.is_as_saved):
                 attributes.load(learned.get(name, {}), names)
+        self.module_values.load_state_dict(learned.get("module_values", []), same_config)
         gradients = learned.get("gradients", {})
         for parameter, name in names.items():
             if name in learned.get("parameters", {}):

@@ -23,6 +23,7 @@ class Attributes:
         modules = [module for model in strategy.models for module in model.modules()]
         others = [*others, *modules, *strategy.optimizers, *state.schedulers]
         others += [root for root, _ in roots.values()]
+        state.module_values.leave_out(root for root, _ in roots.values())
         self._watched = {
             name: LearnedAttributes(root, others, self._names, skip)
             for name, (root, skip) in roots.items()

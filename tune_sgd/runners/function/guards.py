@@ -3,20 +3,20 @@
 import re
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tune_sgd.errors import SettingsError, warn
-from tune_sgd.runners.function.prepared import Prepared, has_state, refuse_wrapped
+from tune_sgd.checkpoint.stateful import reachable, state_if_any
+from tune_sgd.errors import SettingsError
+from tune_sgd.runners.function import frames
+from tune_sgd.runners.function.prepared import Prepared, refuse_wrapped
 from tune_sgd.strategies.clipping import parameters_of
-from tune_sgd.training.user_code import mistake, user_frames, user_line
-from tune_sgd.utils import dtensors
+from tune_sgd.training.section import checksum
+from tune_sgd.training.user_code import mistake, user_line
 
 READ_AHEAD = (
     "The loop reads the prepared loader ahead, or keeps its batches for later, as list(), "
@@ -41,7 +41,7 @@ _RAYS_ANSWER = r"`report` (is meant to only be called|cannot be used outside)"
 
 def with_inner(optimizers: Sequence[Optimizer]) -> set[Optimizer]:
     """The optimizers, and any that they wrap."""
-    return {each for each in _reachable(optimizers) if isinstance(each, Optimizer)}
+    return {each for each in reachable(optimizers) if isinstance(each, Optimizer)}
 
 
 def refuse_unprepared(optimizer: Optimizer) -> None:
@@ -70,70 +70,26 @@ def refusing_rays_report() -> Iterator[None]:
         ) from None
 
 
-class Locals:
-    """The function's variables that have state, but were not prepared, as the loop begins."""
+class UnpreparedSchedulers:
+    """Those among the function's variables as the loop begins. A restore could not replay them."""
 
     def __init__(self, prepared: Prepared) -> None:
-        self._prepared = prepared
-        known = set(map(id, _reachable(prepared.stateful)))
-        found = {
-            name: value
-            for frame, _ in user_frames()
-            for name, value in frame.f_locals.items()
-            if has_state(value) and id(value) not in known and not isinstance(value, Optimizer)
-        }
-        for value in found.values():
-            if isinstance(value, nn.Module):
-                refuse_wrapped(value)
-        self._marks = {name: (value, self._mark(value)) for name, value in found.items()}
+        known = set(map(id, reachable(prepared.stateful)))
+        self._found: dict[str, tuple[LRScheduler, int]] = {}
+        for frame in frames.running_frames().values():
+            for name, value in frames.read(frame).items():
+                if id(value) in known:
+                    continue
+                if isinstance(value, nn.Module):
+                    refuse_wrapped(value)
+                elif isinstance(value, LRScheduler):
+                    self._found[name] = value, checksum(state_if_any(value))
 
     def check(self) -> None:
-        """Warns of each variable whose state has changed, since a resumed trial would lose it."""
-        for name, (value, mark) in list(self._marks.items()):
-            if self._mark(value) == mark:
-                continue
-            del self._marks[name]
-            message = (
-                f"`{name}`, a {type(value).__name__}, changes in the loop but was not prepared, so "
-                "a paused or resumed trial would lose its state. Give it to trial.prepare."
-            )
-            if isinstance(value, LRScheduler):
-                raise SettingsError(message)
-            if not self._prepared.comm.rank:
-                warn(message)
-
-    def _mark(self, thing: Any) -> list[str]:
-        models = nn.ModuleList(self._prepared.strategy.models)
-        saved = {dtensors.local(t).data_ptr() for t in (*models.parameters(), *models.buffers())}
-        try:
-            return list(_marks(thing.state_dict(), saved))
-        except Exception:  # It is not this trial's to understand.
-            return []
-
-
-def _marks(value: Any, saved: set[int]) -> Iterator[str]:
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _marks(item, saved)
-    elif isinstance(value, torch.Tensor):
-        own = dtensors.local(value)
-        yield "" if own.data_ptr() in saved else repr(own.sum().item())
-    elif isinstance(value, int | float | str):
-        yield repr(value)
-
-
-def _reachable(roots: Sequence[Any], depth: int = 4) -> Iterator[Any]:
-    """The objects with state among these and their attributes, such as a scheduler's own parts."""
-    for root in roots:
-        if isinstance(root, nn.Module):
-            yield from root.modules()
-        elif isinstance(root, list | tuple) and depth:
-            yield from _reachable(root, depth - 1)
-        elif has_state(root):
-            yield root
-            # Not a scheduler's optimizer, which has a state of its own.
-            parts = getattr(root, "__dict__", {}).values()
-            inner = [
-                p for p in parts if isinstance(root, Optimizer) or not isinstance(p, Optimizer)
-            ]
-            yield from _reachable(inner, depth - 1) if depth else ()
+        for name, (scheduler, built) in self._found.items():
+            if checksum(state_if_any(scheduler)) != built:
+                raise SettingsError(
+                    f"`{name}`, a {type(scheduler).__name__}, changes in the loop but was not "
+                    "prepared, so a paused or resumed trial would lose its state. Give it to "
+                    "trial.prepare."
+                )

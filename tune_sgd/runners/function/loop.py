@@ -15,7 +15,7 @@ from tune_sgd.data.source import describe
 from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import warn
-from tune_sgd.runners.function import guards
+from tune_sgd.runners.function import frames, guards
 from tune_sgd.runners.function.batches import FunctionBatches
 from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.runners.function.reports import Reports
@@ -43,6 +43,9 @@ class Hooks:
 
     def begin_batches(self) -> None:
         """Called after the statements between `for epoch` and the epoch's first batch."""
+
+    def end_loop(self) -> None:
+        """Called when the loop is over or left, also by an error."""
 
 
 @dataclass
@@ -172,6 +175,7 @@ class FunctionLoop:
             self._end_epoch()
         self.is_open = False
         self._open.close()
+        self._hooks.end_loop()
         self._seed_alike("after", self._state.position.global_step)
 
     def begin_pass(self) -> object | None:
@@ -189,6 +193,7 @@ class FunctionLoop:
         if self._epoch.has_drawn and self.batches:
             # The last pass only looked at the data.
             self.batches.rewind()
+        frames.advance_enumerate(self._state.position.batch)
         self._epoch.token = object()
         self.run.watcher.has_idled = False
         return self._epoch.token
@@ -234,6 +239,7 @@ class FunctionLoop:
         self._open.callback(register_optimizer_step_pre_hook(self._before_update).remove)
         try:
             self._hooks.begin_loop()
+            frames.advance_enumerate(getattr(self._state.position, str(self.unit)))
             yield
         finally:
             self.leave()

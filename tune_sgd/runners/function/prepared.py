@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from tune_sgd.checkpoint.stateful import has_state
 from tune_sgd.training.lockstep_run import LockstepRun
 from tune_sgd.training.optimizer_state import follow_models, is_stock
 from tune_sgd.training.user_code import mistake
@@ -65,7 +66,7 @@ class Prepared:
             raise mistake(
                 f"prepare cannot take a {type(thing).__name__}. Give it modules, optimizers, "
                 "schedulers, a DataLoader, and objects with state_dict() and load_state_dict(), "
-                "each as an argument of its own. Keep plain values in trial.state."
+                "each as an argument of its own. Plain values need no preparing."
             )
 
     def finish_building(self) -> None:
@@ -104,11 +105,6 @@ class Prepared:
         # A stock loss learns nothing, and its class weights may be a hyperparameter.
         if not (is_stock(module) and isinstance(module, torch.nn.modules.loss._Loss)):
             self.strategy.models.append(module)
-
-
-def has_state(thing: Any) -> bool:
-    # On the class, since a config library's object answers to any name.
-    return all(callable(getattr(type(thing), n, None)) for n in ("state_dict", "load_state_dict"))
 
 
 def refuse_wrapped(model: nn.Module) -> None:

@@ -8,7 +8,7 @@ from tune_sgd.checkpoint.encoding import split_config
 from tune_sgd.data.cache import WarmCache
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError, warn
-from tune_sgd.runners.function import guards, section
+from tune_sgd.runners.function import frames, guards, section
 from tune_sgd.runners.function.context import TrialContext
 from tune_sgd.runners.function.loop import FunctionLoop, Hooks, new_run
 from tune_sgd.runners.function.settings import FunctionSettings
@@ -49,7 +49,8 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
             from tune_sgd.runners.function.sharded import ShardedLoopStrategy
 
             kind = ShardedLoopStrategy
-        self.run = new_run(group, self.seed, split_config(self.config), self._results, kind)
+        self._given_config = split_config(self.config)
+        self.run = new_run(group, self.seed, self._given_config, self._results, kind)
         self.run.strategy.fsdp_wrap = code.get("fsdp_wrap", ())
         self.run.strategy.checkpoint_frozen = settings.checkpoint_frozen
         self.run.statistics.wanted = settings.sync_batch_norm
@@ -60,7 +61,7 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
             shard_validation=settings.shard_validation,
         )
         self._loop = FunctionLoop(self.run, data, self)
-        self._locals: guards.Locals | None = None
+        self._schedulers: guards.UnpreparedSchedulers | None = None
         if saved is not None:
             section.load_values(self._loop.prepared, saved)
         self._train = code["train"]
@@ -90,21 +91,23 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
         settings = self.spec.settings
         for loader in self.run.loaders:
             loader.check_growth(settings.max_workers, settings.num_workers)
-        self._locals = guards.Locals(self._loop.prepared)
-        self._section = section.FunctionSection(self._loop)
+        self._schedulers = guards.UnpreparedSchedulers(self._loop.prepared)
+        self._section = section.FunctionSection(self._loop, self._given_config)
         if self.saved is not None:
             self._section.load(self.saved)
+            if variables := self.saved[section.FIELD].get("variables"):
+                self._section.variables.load_state_dict(variables)
             self._section.warn_of_undone_mutations(self.saved)
             self.saved = self.saved if self._loop.in_epoch else None
-        self.thread.pause()
+        self._pause()
 
     def offer_pause(self) -> None:
         self.thread.check()
         if self._loop.reports.has(self._results.required):
             self.run.settle("the end of an iteration")
-            if self._locals is not None:
-                self._locals.check()
-            self.thread.pause()
+            if self._schedulers is not None:
+                self._schedulers.check()
+            self._pause()
         elif not self._results.latest:
             self._check_silence()
 
@@ -116,6 +119,19 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
             # The top of a resumed epoch has now run twice. This undoes its second run.
             self._section.load(self.saved)
             self.saved = None
+        self._section.variables.begin_batches()
+
+    def end_loop(self) -> None:
+        if hasattr(self, "_section"):
+            self._section.variables.end_loop()
+
+    def _pause(self) -> None:
+        variables = self._section.variables
+        variables.paused = frames.running_frames()
+        try:
+            self.thread.pause()
+        finally:
+            variables.paused = {}
 
     def _run(self) -> None:
         try:
@@ -126,8 +142,8 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
         if not self._loop.prepared.is_built:
             self.run.comm.at("the function's return").gather(None)
             self._loop.prepared.finish_building()
-            self._section = section.FunctionSection(self._loop)
-        self._locals = None
+            self._section = section.FunctionSection(self._loop, self._given_config)
+        self._schedulers = None
         self.run.settle("the function's return")
 
     def _check_silence(self) -> None:

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from tune_sgd.checkpoint.encoding import decode, encode
+from tune_sgd.checkpoint.file import SavedConfig
 from tune_sgd.errors import CheckpointError, warn
 from tune_sgd.runners.function.loop import FunctionLoop
 from tune_sgd.runners.function.prepared import Prepared
+from tune_sgd.runners.function.variables import Variables
 from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.training.section import CheckpointSection, checksum, of_all_ranks, of_this_rank
 
@@ -18,12 +20,16 @@ _Extras = tuple[Any, list[Any]]
 class FunctionSection:
     """Make it as the loop begins, when the objects are as the config built them."""
 
-    def __init__(self, loop: FunctionLoop) -> None:
+    def __init__(self, loop: FunctionLoop, config: SavedConfig) -> None:
         self._loop = loop
         self._prepared = loop.prepared
         self._run = loop.run
+        self._config = config
         self._section = CheckpointSection(FIELD, loop.run.state)
         self._built = [_checksums(state) for state in self._extras()[1]]
+        #: As `_built`, under the config of a checkpoint that has another.
+        self._saved_built = self._built
+        self.variables = Variables(loop.prepared, config)
         #: The extras as this epoch began. The code at its top runs again after a resume inside it.
         self._at_top: _Extras | None = None
 
@@ -42,6 +48,7 @@ class FunctionSection:
             "built_others": self._built,
             "extras": of_all_ranks(self._extras(), comm),
             "extras_at_top": at_top and of_all_ranks(at_top, comm),
+            "variables": self.variables.state_dict(loop.in_epoch),
             "was_left": loop.was_left,
             "counts": [rank[:2] for rank in ranks],
         }
@@ -64,6 +71,8 @@ class FunctionSection:
         models = [next(trained) if each is None else each for each in saved["modules"]]
         self._section.load_state_dict({**checkpoint, "models": models}, loop.has_data_per_rank)
         self._run.strategy.is_unsynced = False
+        if (checkpoint["config"], checkpoint["config_omitted"]) != self._config:
+            self._saved_built = saved["built_others"]
         self._load_extras(of_this_rank(saved["extras"], comm))
         self._at_top = saved["extras_at_top"] and of_this_rank(saved["extras_at_top"], comm)
         loop.in_epoch = self._at_top is not None
@@ -80,16 +89,17 @@ class FunctionSection:
             self._load_extras(self._at_top)
         else:
             self._at_top = self._extras()
+        self.variables.begin_epoch()
 
     def warn_of_undone_mutations(self, checkpoint: Mapping[str, Any]) -> None:
-        each = self._prepared.others, self._built, checkpoint[FIELD]["built_others"]
-        for thing, built, saved in zip(*each, strict=True):
-            keys = [key for key in built if built[key] != saved.get(key)]
+        saved = checkpoint[FIELD]
+        for index, thing in enumerate(self._prepared.others):
+            keys = self._mutated_keys(index, saved["extras"][0][1][index])[1]
             if keys and not self._run.comm.rank:
                 warn(
-                    f"The {type(thing).__name__} is restored whole, which undoes what this trial's "
-                    f"config changed in it ({', '.join(keys[:5])}). Set that again at the top of "
-                    "the loop, or leave it out of the object's state_dict()."
+                    f"Training changed {', '.join(keys[:5])} of the {type(thing).__name__}, so "
+                    "that is restored, although this trial's config starts it at another value. "
+                    "Compute it from the config and the step instead."
                 )
 
     def _set_untrained_aside(self, checkpoint: dict[str, Any]) -> None:
@@ -103,8 +113,11 @@ class FunctionSection:
             "changed_buffers": changed,
         }
         checkpoint["models"] = [models[index] for index in trained]
+        checkpoint["model_attributes"] = [checkpoint["model_attributes"][i] for i in trained]
         originals = [strategy.models[index] for index in trained]
         checkpoint["inference"] = strategy.states_of_copies(self._prepared.inference, originals)
+        if checkpoint["inference"]:
+            checkpoint["model_attributes"] = []
         checkpoint["changed_buffers"] = [
             f"{trained.index(int(owner))}:{name}"
             for owner, _, name in (key.partition(":") for key in changed)
@@ -122,8 +135,22 @@ class FunctionSection:
 
     def _load_extras(self, extras: _Extras) -> None:
         _load_values(self._prepared.values, extras[0])
-        for thing, state in zip(self._prepared.others, extras[1], strict=True):
-            thing.load_state_dict(decode(state, thing.state_dict()))
+        for index, (thing, state) in enumerate(zip(self._prepared.others, extras[1], strict=True)):
+            own = thing.state_dict()
+            loaded = decode(state, own)
+            for key in self._mutated_keys(index, state)[0]:
+                loaded[key] = own[key]
+            thing.load_state_dict(loaded)
+
+    def _mutated_keys(self, index: int, state: Any) -> tuple[list[Any], list[Any]]:
+        """Those that this config builds otherwise. Training has changed only the second list's."""
+        built = self._built[index]
+        before = self._saved_built[index]
+        now = _checksums(state)
+        keys = [key for key in built if built[key] != before.get(key)]
+        own = state if isinstance(state, dict) else ()
+        untouched = [key for key in keys if key in own and now[key] == before.get(key)]
+        return untouched, [key for key in keys if key not in untouched]
 
     def _trained(self) -> list[int]:
         """The modules that an optimizer trains, as opposed to a teacher or a moving average."""

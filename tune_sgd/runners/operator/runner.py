@@ -74,6 +74,8 @@ class OperatorRunner(Runner[OperatorSettings]):
     def state_dict(self, wanted: bool) -> dict[str, Any] | None:
         state = self.loop.state.state_dict(wanted, self.loop.operator.state_dict())
         inference = self._inference_weights(wanted)
+        if state is not None and inference:
+            state["model_attributes"] = []
         return state and state | {"inference": inference}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -234,7 +236,7 @@ class OperatorRunner(Runner[OperatorSettings]):
             accumulates = bool(weights.micro_batch_size or virtual)
             state.strategy.watch_user_steps(operator_class.__name__, accumulates)
 
-        state.finish_building(settings.scheduler_step_freq, operator.criterion)
+        state.finish_building(settings.scheduler_step_freq, operator.criterion, operator)
         if virtual:
             state.virtual = VirtualRanks(train.virtual_ranks, virtual, state.strategy.buffers)
         if comm.rank == 0 and not user_steps:
