@@ -56,6 +56,9 @@ class LearnedAttributes:
     def changed(self, names: Names) -> dict[Path, Any]:
         return {p: value for p, value in self._leaves(names) if digest(value) != self._built.get(p)}
 
+    def current(self, paths: Collection[Path], names: Names) -> dict[Path, Any]:
+        return {path: value for path, value in self._leaves(names) if path in paths}
+
     def load(self, saved: Mapping[Path, Any], names: Names) -> None:
         parameters = {name: parameter for parameter, name in names.items()}
         for (*route, key), value in saved.items():

@@ -1,6 +1,7 @@
 """The evaluations of a transformers trial."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +16,13 @@ from transformers import Trainer
 
 from tune_sgd.data.batches import compacted, first_tensor
 from tune_sgd.huggingface import internals
+from tune_sgd.huggingface.alone import BATCH_HOOKS, Alone
+from tune_sgd.huggingface.loaders import WholeFeed
 from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.runners.framework.feeds import EvaluationFeed
 from tune_sgd.runners.framework.fit import Fit
-from tune_sgd.runners.framework.wrapping import wrap
+from tune_sgd.runners.framework.hooks import own_hooks
+from tune_sgd.runners.framework.wrapping import replaced, wrap
 
 
 class _ClassLosses(TorchFunctionMode):
@@ -47,14 +51,17 @@ class _Progress(DataLoaderStateMixin):
 class Evaluation:
     """Gives the trainer's evaluation loop each global batch's loss and predictions, unpadded."""
 
-    def __init__(self, fit: Fit[TransformersSettings], trainer: Any) -> None:
+    def __init__(self, fit: Fit[TransformersSettings], trainer: Any, alone: Alone) -> None:
         self._fit = fit
+        self._alone = alone
         self._trainer = trainer
         self._feed: EvaluationFeed | None = None
         #: A batch's loss, from the step until the trainer gathers it.
         self._loss: torch.Tensor | None = None
         has_own_step = type(trainer).compute_loss is not Trainer.compute_loss
         self._has_own_loss = has_own_step or trainer.compute_loss_func is not None
+        #: Whether only transformers' own code sees the batches, so that splitting them is exact.
+        self._may_split = not (self._has_own_loss or own_hooks([trainer], BATCH_HOOKS))
         wrap(trainer, "evaluation_loop", self._loop)
         wrap(trainer, "prediction_step", self._step)
         wrap(trainer.accelerator, "gather_for_metrics", self._gather)
@@ -62,6 +69,13 @@ class Evaluation:
     def _loop(self, loop: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         with self._fit.evaluating(), contextlib.ExitStack() as stack:
+            if isinstance(dataloader, WholeFeed) and self._may_split:
+                self._alone.end()
+                stack.callback(setattr, trainer.callback_handler, "eval_dataloader", dataloader)
+                dataloader = dataloader.split()
+            if trainer.compute_metrics is not None:
+                score = functools.partial(self._score, trainer.compute_metrics)
+                stack.enter_context(replaced(trainer, "compute_metrics", score))
             if isinstance(dataloader, EvaluationFeed):
                 self._feed = dataloader
                 self._progress = _Progress()
@@ -72,7 +86,22 @@ class Evaluation:
                 stack.callback(self._progress.end)
                 stack.callback(dataloader.loader.stop_subprocesses)
                 stack.callback(setattr, self, "_feed", None)
-            return loop(dataloader, *args, **kwargs)
+            output = loop(dataloader, *args, **kwargs)
+            is_result = kwargs.get("metric_key_prefix", "eval").startswith("eval")
+            if is_result and trainer.args.eval_strategy != "no":
+                self._fit.scored.keep()
+            return output
+
+    def _score(self, compute_metrics: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Every rank is given all predictions, even where the batches were split."""
+        was_alone = bool(self._alone)
+        self._alone.begin()
+        try:
+            with replaced(self._alone, "is_scoring", True):
+                return compute_metrics(*args, **kwargs)
+        finally:
+            if not was_alone:
+                self._alone.end()
 
     def _step(
         self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kw: Any
@@ -82,8 +111,9 @@ class Evaluation:
         if local is None:
             return step(model, inputs, *args, **kw)
         self._progress.end_of_dataloader = local.last
-        fit.seed_alike("evaluation", *local.cursor.samples, fit.comm.rank)
-        if fit.comm.size == 1:
+        is_whole = fit.comm.size == 1 or isinstance(self._feed, WholeFeed)
+        fit.seed_alike("evaluation", *local.cursor.samples, 0 if is_whole else fit.comm.rank)
+        if is_whole:
             self._loss, *rest = step(model, inputs, *args, **kw)
             return self._loss, *rest
         # Counted first, since the step may take the labels out of the batch.
@@ -110,7 +140,7 @@ class Evaluation:
             self._loss = None
             full = self._feed is not None and self._counts_full and self._feed.loader.batch_size
             return loss.repeat(full or local.total)
-        if fit.comm.size == 1:
+        if fit.comm.size == 1 or self._alone:
             return data
         own = compacted(recursively_apply(torch.atleast_1d, data)) if local.samples else None
         parts = [part for part in fit.comm.at("an evaluation").gather(own) if part is not None]

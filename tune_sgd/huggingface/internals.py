@@ -1,12 +1,15 @@
 """All use of the private names of transformers and accelerate. `check` says if one is gone."""
 
+import dis
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from accelerate import state as accelerate_state
 
-from tune_sgd.runners.framework.wrapping import after, require_names, skip_once, wrap
+from tune_sgd.runners.framework.wrapping import after, before, require_names, skip_once, wrap
 
 _NAMES = (
     *("_init_training_state", "_run_epoch", "_maybe_log_save_evaluate", "_load_rng_state"),
@@ -31,6 +34,19 @@ def reset_singletons() -> None:
     require_names(accelerate_state, resets, "accelerate", tested="1.16")
     accelerate_state.AcceleratorState._reset_state()
     accelerate_state.GradientState._reset_state()
+
+
+@functools.cache
+def attributes_of(base: type) -> frozenset[str]:
+    """The attributes that the methods of one of transformers' own classes assign."""
+    methods = filter(inspect.isfunction, map(inspect.unwrap, vars(base).values()))
+    instructions = (each for method in methods for each in dis.get_instructions(method))
+    return frozenset(each.argval for each in instructions if each.opname == "STORE_ATTR")
+
+
+def before_logging(trainer: Any, action: Callable[[], None]) -> None:
+    """Calls `action` after each step's and epoch's callbacks, before the ranks' losses meet."""
+    before(trainer, "_maybe_log_save_evaluate", action)
 
 
 def after_evaluation_is_due(trainer: Any, action: Callable[[], None]) -> None:

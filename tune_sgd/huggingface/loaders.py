@@ -1,6 +1,7 @@
 """The trial's loaders in place of accelerate's, which pad the last batch with repeated samples."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,9 @@ from torch.utils.data import RandomSampler
 from tune_sgd.data.loader import ShardedLoader
 from tune_sgd.data.source import Source
 from tune_sgd.data.splitting import BatchSplitter
+from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
+from tune_sgd.huggingface.alone import Alone
 from tune_sgd.huggingface.construction import splits_batches
 from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.runners.framework.feeds import EvaluationFeed, Place, TrainingFeed, source_of
@@ -32,12 +35,39 @@ class _Joined:
             yield joined
 
 
+class WholeFeed(EvaluationFeed):
+    """All of an evaluation set, on every rank."""
+
+    #: Called as a pass begins.
+    on_read: Callable[[], None]
+    #: Collective. Builds a feed of this rank's part of each batch.
+    split: Callable[[], EvaluationFeed]
+
+    def __iter__(self) -> Iterator[Any]:
+        self.on_read()
+        return super().__iter__()
+
+
+class _SplitFeed(EvaluationFeed):
+    """This rank's part of each batch of an evaluation set."""
+
+    alone: Alone
+    ranks: int
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in super().__iter__():
+            assert self.current is not None
+            self.alone.has_repeated |= self.current.total < self.ranks
+            yield batch
+
+
 class Loaders:
     """Intercepts the trainer's methods that build loaders, and wraps what they return."""
 
     training: TrainingFeed
 
-    def __init__(self, fit: Fit[TransformersSettings], trainer: Any) -> None:
+    def __init__(self, fit: Fit[TransformersSettings], trainer: Any, alone: Alone) -> None:
+        self._alone = alone
         self._fit = fit
         self._trainer = trainer
         wrap(trainer, "get_train_dataloader", self._for_training)
@@ -66,12 +96,26 @@ class Loaders:
         fit = self._fit
         loader = self._unprepared(create, *args, **kwargs)
         source = self._source(loader, "validation")
-        comm = fit.comm.at("the loaders")
+        if self._alone.splits or fit.comm.size == 1:
+            return self._split(loader, source)
+        alone = Communicator(0, 1, fit.comm.device, fit.comm.backend)
+        feed = WholeFeed(loader, self._sharded(source, alone))
+        feed.on_read = self._alone.begin
+        feed.split = functools.partial(self._split, loader, source)
+        return feed
+
+    def _split(self, loader: Any, source: Source) -> EvaluationFeed:
+        feed = _SplitFeed(loader, self._sharded(source, self._fit.comm.at("the loaders")))
+        feed.alone = self._alone
+        feed.ranks = self._fit.comm.size
+        return feed
+
+    def _sharded(self, source: Source, comm: Communicator) -> ShardedLoader:
         # The trainer gathers after each batch, so a rank with no share needs a padding batch.
         splitter = BatchSplitter(comm.rank, comm.size)
-        sharded = ShardedLoader(source, comm, True, fit.spec.settings.data_seed, 1, splitter)
-        fit.run.loaders.add(sharded)
-        return EvaluationFeed(loader, sharded)
+        sharded = ShardedLoader(source, comm, True, self._fit.spec.settings.data_seed, 1, splitter)
+        self._fit.run.loaders.add(sharded)
+        return sharded
 
     def _unprepared(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with replaced(self._trainer.accelerator, "prepare_data_loader", lambda given, **_: given):

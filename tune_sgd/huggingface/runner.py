@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,20 @@ from transformers import TrainerCallback
 
 from tune_sgd.errors import warn
 from tune_sgd.huggingface import internals
+from tune_sgd.huggingface.alone import Alone
 from tune_sgd.huggingface.construction import construct
 from tune_sgd.huggingface.evaluation import Evaluation
 from tune_sgd.huggingface.loaders import Loaders
+from tune_sgd.huggingface.logs import Logs
 from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.huggingface.training import TransformersTraining
 from tune_sgd.runners.framework.attributes import by_class
-from tune_sgd.runners.framework.fit import Fit
+from tune_sgd.runners.framework.fit import Fit, refuse_lazy_layers
+from tune_sgd.runners.framework.scored import ScoredWeights
 from tune_sgd.runners.framework.wrapping import before, wrap
 from tune_sgd.runners.paused import PausedRunner
 from tune_sgd.training import user_code
 from tune_sgd.training.results import Moment
-from tune_sgd.utils.metrics import plain
 
 user_code.LIBRARIES |= {"transformers", "accelerate", "peft"}
 #: The fields of `TrainerState` that training changes. The others follow the arguments.
@@ -44,36 +46,41 @@ class TransformersFit(Fit[TransformersSettings]):
         self._trainer = trainer
         internals.check(trainer)
         self.seed = trainer.args.seed
-        self._logged: dict[str, Any] = {}
+        refuse_lazy_layers(trainer.model)
+        self.scored = ScoredWeights(trainer.model)
+        self._logs = Logs()
         self._is_due = False
         self._is_at_epoch_end = False
         self._was_stopped = False
         #: For `load_best_model_at_end`: the best score so far, and the weights that had it.
         self._best: tuple[float, dict[str, torch.Tensor]] | None = None
-        self._loaders = Loaders(self, trainer)
-        self._training = TransformersTraining(self, trainer, self._loaders)
-        Evaluation(self, trainer)
+        self._alone = Alone(self, trainer)
+        self._loaders = Loaders(self, trainer, self._alone)
+        self._training = TransformersTraining(self, trainer, self._loaders, self._logs)
+        Evaluation(self, trainer, self._alone)
         # In evaluation mode, accelerate adds autocast and compilation, but no DDP.
         prepare = functools.partial(trainer.accelerator.prepare_model, evaluation_mode=True)
         trainer.accelerator.prepare_model = prepare
         trainer.add_callback(_LastCallback(self))
         before(trainer.callback_handler, "on_epoch_begin", lambda: self.seed_alike("epoch"))
+        before(trainer.callback_handler, "on_train_end", self._load_best_weights)
         internals.after_evaluation_is_due(trainer, self._offer_pause)
         if self.saved is not None:
             trainer.args.eval_on_start &= not self.position.global_step
             wrap(trainer, "set_initial_training_values", self._plan_the_rest)
             internals.resume_at(trainer, lambda: self._start, self.position.batch > 0)
-        trainer.train()
-        if self._best is not None:
-            trainer.model.load_state_dict(self._best[1], strict=False)
+        try:
+            with self.watching(self._alone):
+                trainer.train()
+        finally:
+            self._alone.end()
         self._align_unlogged_loss()
 
     def take_logged(self) -> dict[str, Any]:
-        logged = self._logged
-        self._logged = {}
+        logged = self._logs.take(self.comm)
         if (loss := self._training.take_mean_loss()) is not None:
             logged = {"loss": loss, "train_loss": loss} | logged
-        return {key: value for key, value in plain(logged).items() if key != "epoch"}
+        return {key: value for key, value in logged.items() if key != "epoch"}
 
     def moment(self) -> Moment:
         return Moment(self._trainer.state.epoch, self._trainer.state.global_step)
@@ -96,7 +103,8 @@ class TransformersFit(Fit[TransformersSettings]):
         }
 
     def export(self, folder: Path) -> None:
-        self._trainer.save_model(str(folder))
+        with self.scored.in_model():
+            self._trainer.save_model(str(folder))
 
     def _plan_the_rest(self, plan: Callable[..., Any], args: Any, feed: Any) -> tuple[Any, ...]:
         """Turns the position, which counts samples, into steps of the current batch size."""
@@ -128,7 +136,20 @@ class TransformersFit(Fit[TransformersSettings]):
         others += [trainer.accelerator, trainer.optimizer, *callbacks]
         ignored = ("transformers.integrations", "tune_sgd.")
         watched = (each for each in callbacks if not type(each).__module__.startswith(ignored))
-        self.begin(by_class(watched), others)
+        bases = (
+            each for each in type(trainer).__mro__ if each.__module__.startswith("transformers.")
+        )
+        stock = {name for base in bases for name in internals.attributes_of(base)}
+        roots: dict[str, tuple[Any, Collection[str]]] = {
+            "trainer": (trainer, stock),
+            "logs": (self._logs, ["_latest"]),
+        }
+        # A PEFT method may keep state in objects of its own, as AdaLoRA does for its ranks.
+        tuners = [each for each in trainer.model.modules() if _is_peft_tuner(each)]
+        layers = vars(torch.nn.Module()).keys()
+        roots |= {f"peft {n}": (each, layers) for n, each in enumerate(tuners)}
+        self._alone.end()
+        self.begin({**by_class(watched), **roots}, others)
 
     def _load_progress(self, saved: dict[str, Any]) -> None:
         trainer = self._trainer
@@ -153,6 +174,7 @@ class TransformersFit(Fit[TransformersSettings]):
         trainer = self._trainer
         control = trainer.control
         is_last = trainer.state.global_step >= trainer.state.max_steps
+        self._alone.back_to_training()
         self._keep_best_weights()
         if self._is_at_epoch_end:
             self._is_at_epoch_end = False
@@ -185,10 +207,18 @@ class TransformersFit(Fit[TransformersSettings]):
             }
             self._best = score, weights
 
+    def _load_best_weights(self) -> None:
+        if self._best is not None:
+            self._trainer.model.load_state_dict(self._best[1], strict=False)
+
     def _align_unlogged_loss(self) -> None:
         """Collective. Gives each rank the mean total, so that any rank's value can be saved."""
         loss = internals.unlogged_loss(self._trainer)
         loss.fill_(sum(self.comm.at("a result").gather(loss.item())) / self.comm.size)
+
+
+def _is_peft_tuner(layer: torch.nn.Module) -> bool:
+    return type(layer).__module__.startswith("peft.tuners.") and "peft_config" in vars(layer)
 
 
 class _LastCallback(TrainerCallback):
@@ -202,7 +232,8 @@ class _LastCallback(TrainerCallback):
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not state.global_step:  # Drops eval_on_start's score, which must rank no trial.
-            self._fit._logged = {}
+            self._fit._logs.clear()
+            self._fit.scored.forget()
             self._fit._is_due = False
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -224,7 +255,8 @@ class _LastCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
         # Skips the closing summary, which covers only the training since the last resume.
         if "total_flos" not in keywords["logs"]:
-            self._fit._logged.update(keywords["logs"])
+            batch = self._fit.batch
+            self._fit._logs.add(keywords["logs"], None if batch is None else batch.samples)
 
 
 class TransformersRunner(PausedRunner[TransformersSettings]):

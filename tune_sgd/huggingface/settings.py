@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tune_sgd.runners.framework.settings import FrameworkSettings
-from tune_sgd.settings.checks import function_of
+from tune_sgd.settings.checks import check_flag, function_of
 from tune_sgd.settings.declaration import borrowed, setting
 from tune_sgd.settings.groups import TrainingSettings
 
@@ -23,3 +23,7 @@ class TransformersSettings(FrameworkSettings):
     """``f(config)``: a ``transformers.Trainer``, or an instance of a subclass."""
     _: KW_ONLY
     checkpoint_frozen: bool = borrowed(TrainingSettings, "checkpoint_frozen")
+    shard_validation: bool | None = setting(
+        None, check_flag, shown="if your code calls ``all_reduce``"
+    )
+    """Whether evaluation code of your own gets only this rank's part of each batch."""

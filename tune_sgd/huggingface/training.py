@@ -15,6 +15,7 @@ from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.distributed.communicator import weigh
 from tune_sgd.huggingface import internals
 from tune_sgd.huggingface.loaders import Loaders
+from tune_sgd.huggingface.logs import Logs
 from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.framework.wrapping import wrap
@@ -24,12 +25,15 @@ from tune_sgd.training.gradients import Labels
 class TransformersTraining:
     """Makes the ranks' losses add up to the loss of one process with the global batch."""
 
-    def __init__(self, fit: Fit[TransformersSettings], trainer: Any, loaders: Loaders) -> None:
+    def __init__(
+        self, fit: Fit[TransformersSettings], trainer: Any, loaders: Loaders, logs: Logs
+    ) -> None:
         #: Whether the epoch's last batch has been trained on.
         self.is_used_up = False
         self._fit = fit
         self._trainer = trainer
         self._loaders = loaders
+        self._logs = logs
         #: The batches of this step that are still to come.
         self._due: collections.deque[tuple[LocalBatch, Labels | None]] = collections.deque()
         self._loss = torch.zeros((), device=fit.comm.device)
@@ -87,6 +91,7 @@ class TransformersTraining:
         self.is_used_up = local.last
         fit.position.end_batch()
         fit.run.samples += local.total
+        self._logs.samples += local.samples
         # The trainer logs the plain mean of the ranks' losses.
         loss = weigh(loss, gradients.share * fit.comm.size, out=torch.empty_like(loss))
         self._loss = self._loss + loss

@@ -10,7 +10,14 @@ import torch
 from torchmetrics import Metric, SumMetric
 
 from tune_sgd.errors import SettingsError
-from tune_sgd.runners.framework.wrapping import after, before, require_names, skip_once, wrap
+from tune_sgd.runners.framework.wrapping import (
+    after,
+    before,
+    replaced,
+    require_names,
+    skip_once,
+    wrap,
+)
 
 #: The name of the barrier that Lightning calls once the `setup` hooks have run.
 BARRIER_AFTER_SETUP = "post_setup"
@@ -18,11 +25,13 @@ _TESTED = "2.6"
 #: Attributes by their owner in a Trainer. Properties are looked up on the class, so as not to run.
 _NAMES = {
     "fit_loop": "run setup_data on_run_start on_run_end on_advance_start on_advance_end "
-    "on_iteration_done __class__.done",
+    "on_iteration_done __class__.done _combined_loader __class__._should_reload_train_dl "
+    "_last_train_dl_reload_epoch epoch_progress.current.completed",
     "fit_loop.epoch_loop": "reset on_advance_end batch_progress.current _results.log "
     "_broadcast_sigterm_tensor automatic_optimization manual_optimization __class__.done",
     "fit_loop.epoch_loop.val_loop": "run setup_data _evaluation_step _store_dataloader_outputs "
-    "_results _combined_loader __class__._is_sequential _max_batches",
+    "_results _combined_loader __class__._is_sequential _max_batches on_run_end "
+    "__class__._should_reload_val_dl _last_val_dl_reload_epoch",
     "_logger_connector": "on_batch_end on_epoch_end _callback_metrics _first_loop_iter",
     "_data_connector": "prepare_data",
 }
@@ -57,6 +66,12 @@ def set_step_value(metric: Metric, value: torch.Tensor) -> None:
     metric._forward_cache = value  # type: ignore[assignment]
 
 
+def can_rewind(pruning: Any) -> bool:
+    """Whether a ModelPruning has kept the first weights, for its lottery ticket."""
+    require_names(pruning, ["_original_layers"], type(pruning).__module__.split(".")[0], _TESTED)
+    return pruning._original_layers is not None
+
+
 class TrainerInternals:
     """Hooks into a Trainer's loops where no public hook exists, as after plateau schedulers."""
 
@@ -82,10 +97,34 @@ class TrainerInternals:
         """Saves a round trip in each batch. The fit's thread gets no signals to broadcast."""
         self._batches._broadcast_sigterm_tensor = lambda: None
 
-    def around_loader_hooks(self, context: Callable[[bool], AbstractContextManager[None]]) -> None:
-        """`context(is_training)` is entered wherever Lightning may ask for new loaders."""
-        _around(self._epochs, "setup_data", functools.partial(context, True))
-        _around(self._validation, "setup_data", functools.partial(context, False))
+    def around_loader_hooks(self, context: Callable[[str], AbstractContextManager[None]]) -> None:
+        """`context(role)` is entered wherever Lightning may ask for new loaders."""
+        _around(self._epochs, "setup_data", functools.partial(context, "training"))
+        _around(self._validation, "setup_data", functools.partial(context, "validation"))
+
+    def needs_loaders(self, role: str) -> bool:
+        if role == "training":
+            return self._epochs._combined_loader is None or self._epochs._should_reload_train_dl
+        loop = self._validation
+        is_due = loop._combined_loader is None or loop._should_reload_val_dl
+        return bool(is_due and self._trainer.enable_validation)
+
+    def reload(self, role: str) -> None:
+        loop = self._epochs if role == "training" else self._validation
+        loop._combined_loader = None
+        loop.setup_data()
+
+    def reload_epochs(self) -> tuple[float, float]:
+        """From where `reload_dataloaders_every_n_epochs` counts. Lightning does not save it."""
+        return self._epochs._last_train_dl_reload_epoch, self._validation._last_val_dl_reload_epoch
+
+    def set_reload_epochs(self, epochs: tuple[float, float]) -> None:
+        self._epochs._last_train_dl_reload_epoch = epochs[0]
+        self._validation._last_val_dl_reload_epoch = epochs[1]
+
+    def at_epoch(self, epoch: int) -> AbstractContextManager[None]:
+        """Inside it, `current_epoch` is `epoch`."""
+        return replaced(self._epochs.epoch_progress.current, "completed", epoch)
 
     def at_start(self, action: _Action) -> None:
         """Calls `action` after `on_train_start`, or in its place if nothing is left to train."""
@@ -141,13 +180,17 @@ class TrainerInternals:
         """Calls `action` after each validation loader, before Lightning reads what was logged."""
         before(self._validation, "_store_dataloader_outputs", action)
 
-    def validation_plan(self) -> list[tuple[Any, float]]:
-        """Each loader with the most batches to read. Empty if several are read at once."""
+    def after_validation_batches(self, action: _Action) -> None:
+        """Calls `action` after the last loader, before hooks such as `on_validation_epoch_end`."""
+        before(self._validation, "on_run_end", action)
+
+    def validation_plan(self) -> list[float]:
+        """The most batches to read of each loader. Empty if several are read at once."""
         self._validation.setup_data()
         combined = self._validation._combined_loader
         if combined is None or not self._validation._is_sequential:
             return []
-        return list(zip(combined.flattened, self._validation.max_batches, strict=True))
+        return list(self._validation.max_batches)
 
     def route_logs(self, training: bool, log: Callable[..., None]) -> Callable[..., None]:
         """Sends `self.log`'s calls to `log`, and returns the method that took them so far."""

@@ -32,7 +32,7 @@ class RankWeight(NamedTuple):
     """How much this rank's logged values weigh in a mean over the ranks."""
 
     samples: float
-    #: The step's losses, each with its share. A logged value equal to one takes that share.
+    #: The step's losses, each with its factor in the sum that is the whole batch's loss.
     losses: tuple[tuple[float, float], ...] = ()
 
 
@@ -129,13 +129,16 @@ def _merged(found: list[tuple[_Reading, float]], reduce_fx: Any) -> tuple[float,
     values = [each.value for each in readings]
     sizes = [each.size for each in readings]
     size = None if None in sizes else sum(sizes)
+    shares = [each.share for each in readings]
+    if None not in shares and any(shares):
+        # The step's loss. One process logs the whole batch's, whatever reduces the batches later.
+        parts = zip(values, shares, strict=True)
+        return sum(value * share for value, share in parts if share), size
     how = getattr(reduce_fx, "__name__", reduce_fx).lower()
     if how in ("sum", "max", "min"):
         return {"sum": sum, "max": max, "min": min}[how](values), size  # type: ignore[operator]
-    weights = [each.share for each in readings]
-    if None in weights:
-        # If all ranks give one size, it may be a constant such as batch_size, so samples decide.
-        weights = sizes if size and len(set(sizes)) > 1 else list(samples)
+    # If all ranks give one size, it may be a constant such as batch_size, so samples decide.
+    weights = sizes if size and len(set(sizes)) > 1 else list(samples)
     counted = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight]
     if len({value for value, _ in counted}) < 2:
         return (counted[0][0] if counted else values[0]), size

@@ -10,18 +10,28 @@ from torchmetrics import Metric
 
 def metrics_in(module: nn.Module, callbacks: Iterable[Any]) -> dict[str, Metric]:
     """The torchmetrics objects of a module and of the callbacks, by name."""
-    owners = {"module": module} | {
-        f"{type(callback).__name__}.{name}": value
-        for callback in callbacks
-        for name, value in vars(callback).items()
-        if isinstance(value, nn.Module)
-    }
-    return {
-        f"{owner}.{name}": each
-        for owner, holder in owners.items()
-        for name, each in holder.named_modules()
-        if isinstance(each, Metric)
-    }
+    owners = {"module": module}
+    for holder in (module, *callbacks):
+        fields = {key: value for key, value in vars(holder).items() if key != "_modules"}
+        owners |= _held(type(holder).__name__, fields)
+    found: dict[int, tuple[str, Metric]] = {}
+    for owner, holder in owners.items():
+        for name, each in holder.named_modules():
+            if isinstance(each, Metric):
+                found.setdefault(id(each), (f"{owner}.{name}", each))
+    return dict(found.values())
+
+
+def _held(name: str, value: Any, depth: int = 3) -> dict[str, nn.Module]:
+    """The modules in `value`, which may be in plain dicts and lists."""
+    if isinstance(value, nn.Module):
+        return {name: value}
+    found: dict[str, nn.Module] = {}
+    if depth and isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, nn.Module | dict | list | tuple):
+                found |= _held(f"{name}.{key}", item, depth - 1)
+    return found
 
 
 def undoing_updates(metrics: Iterable[Metric]) -> Callable[[], None]:
@@ -34,20 +44,3 @@ def undoing_updates(metrics: Iterable[Metric]) -> Callable[[], None]:
                 setattr(metric, name, value)
 
     return undo
-
-
-class Overrides:
-    """Replaces one attribute of some metrics for a while."""
-
-    def __init__(self, name: str, value: Any) -> None:
-        self._name = name
-        self._value = value
-        self._originals: dict[int, tuple[Metric, Any]] = {}
-
-    def set(self, metrics: Iterable[Metric]) -> None:
-        """Overrides the attribute on these metrics, and restores it on all others."""
-        for metric, original in self._originals.values():
-            setattr(metric, self._name, original)
-        self._originals = {id(each): (each, getattr(each, self._name)) for each in metrics}
-        for metric, _ in self._originals.values():
-            setattr(metric, self._name, self._value)

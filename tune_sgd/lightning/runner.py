@@ -1,18 +1,20 @@
 """`LightningRunner`: runs a Lightning Trainer's `fit()` in each replica."""
 
-import contextlib
+import functools
 import importlib
 import importlib.util
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tune_sgd.checkpoint.weights import check_weights, load_weights
+from tune_sgd.checkpoint.weights import check_weights, load_weights, state_of
 from tune_sgd.lightning import arguments, checkpoint, internals, packages
+from tune_sgd.lightning.gathering import Gathering
+from tune_sgd.lightning.loader_hooks import LoaderHooks
 from tune_sgd.lightning.logs import Relay
 from tune_sgd.lightning.metric_objects import metrics_in
 from tune_sgd.lightning.settings import LightningSettings
@@ -22,12 +24,14 @@ from tune_sgd.lightning.validation import Validation, is_users, overrides
 from tune_sgd.runners.framework.attributes import by_class
 from tune_sgd.runners.framework.feeds import Feed
 from tune_sgd.runners.framework.fit import Fit
-from tune_sgd.runners.framework.wrapping import before
+from tune_sgd.runners.framework.pruning import without_masks
+from tune_sgd.runners.framework.scored import ScoredWeights
+from tune_sgd.runners.framework.wrapping import after, before, replaced
 from tune_sgd.runners.paused import PausedRunner
 from tune_sgd.runners.paused_thread import Stop
 from tune_sgd.training.results import Moment
 from tune_sgd.utils.metrics import plain
-from tune_sgd.utils.seeding import derive_seed, isolated_rng, seed_all
+from tune_sgd.utils.seeding import seed_all
 
 # Imported as the replica starts, so that garbage collections between trials skip its objects.
 importlib.import_module(packages.NAMES[importlib.util.find_spec("lightning") is None])
@@ -45,7 +49,13 @@ class LightningFit(Fit[LightningSettings]):
     checkpoint: dict[str, Any]
     #: Lightning's `callback_metrics` as of the last result.
     _reported: dict[str, Any]
+    _loops: internals.TrainerInternals
+    _training: LightningTraining
+    _validation: Validation
     _is_seeded = False
+    _is_exporting = False
+    #: Whether ModelPruning has put the weights back to their first values.
+    _has_rewound = False
 
     def train(self) -> None:
         module, data, options = self._create()
@@ -54,6 +64,7 @@ class LightningFit(Fit[LightningSettings]):
         self._package = package
         packages.quiet(package)
         arguments.check_module(self._module)
+        self.scored = ScoredWeights(self._module)
         data = {} if data is _NO_DATA else arguments.fit_keywords(data, package)
         workers = self.spec.pool.num_workers
         folder = self.spec.trial.folder
@@ -72,7 +83,8 @@ class LightningFit(Fit[LightningSettings]):
             self._loops.resume_plainly(is_inside_epoch=self.position.batch > 0)
             trainer.num_sanity_val_steps = 0
         try:
-            trainer.fit(module, **data, ckpt_path=self.saved and IN_MEMORY)
+            with self.watching(self._validation):
+                trainer.fit(module, **data, ckpt_path=self.saved and IN_MEMORY)
         except Stop:
             # Lightning takes a stop for a failure, and so skips the teardown hooks.
             for each in filter(None, [trainer.datamodule, self._module]):
@@ -107,10 +119,17 @@ class LightningFit(Fit[LightningSettings]):
             "callback_metrics": dict(self._loops.callback_metrics()),
             "training": self._training.state_dict(),
             "scored": self._validation.scored,
+            "loader_hooks": self._hooks.state_dict(),
+            "has_rewound": self._has_rewound,
         }
 
     def export(self, folder: Path) -> None:
-        self._trainer.save_checkpoint(folder / checkpoint.FILE, weights_only=False)
+        with replaced(self, "_is_exporting", True):
+            self._trainer.save_checkpoint(folder / checkpoint.FILE, weights_only=False)
+
+    def on_export(self, dumped: dict[str, Any]) -> None:
+        if self._is_exporting and (scored := self.scored.in_place_of(dumped["state_dict"])):
+            dumped["state_dict"] = scored
 
     def on_setup_hooks_done(self) -> None:
         seed_all(self.seed)
@@ -129,6 +148,9 @@ class LightningFit(Fit[LightningSettings]):
         watchers = package.callbacks.EarlyStopping, package.callbacks.Checkpoint
         for callback in (each for each in trainer.callbacks if isinstance(each, watchers)):
             before(callback, "on_train_epoch_end", self._training.flush_epoch)
+        for pruning in self._prunings():
+            note = functools.partial(setattr, self, "_has_rewound", True)
+            after(pruning, "apply_lottery_ticket_hypothesis", note)
         hooked = [(self._module, package.LightningModule)]
         hooked += [(c, package.Callback) for c in trainer.callbacks if is_users(c, package)]
         self._logs_late = any(overrides(each, "on_train_batch_end", base) for each, base in hooked)
@@ -136,22 +158,45 @@ class LightningFit(Fit[LightningSettings]):
     def on_loss(self, loss: torch.Tensor) -> None:
         self._training.on_loss(loss)
 
+    def whole_loss(self, closure: Callable[[], Any]) -> Any:
+        return self._training.whole_loss(closure)
+
     def feed(self, loader: Any) -> Any:
         loader = loader.original if isinstance(loader, Feed) else loader
-        if self._training_loaders is None:
+        if self._hooks.role != "training":
             return self._validation.feed(loader)
-        self._training_loaders += 1
-        return self._training.feed(loader, self._training_loaders - 1)
+        self._hooks.count += 1
+        return self._training.feed(loader, self._hooks.count - 1)
 
     def on_restore(self) -> None:
         assert self.saved is not None
         self._trainer.should_stop = self.saved_trainer["should_stop"]
-        weights = [self._module], self.saved["models"], self.saved.get("changed_buffers", ())
+        # Masks come later, so that the optimizers are built on the parameters' first names.
+        names = state_of(self._module)
+        models = [without_masks(each, names) for each in self.saved["models"]]
+        weights = [self._module], models, self.saved.get("changed_buffers", ())
         check_weights(*weights)
         load_weights(*weights)
 
+    def on_resume(self) -> None:
+        self._hooks.repeat()
+        if self.position.batch:
+            self._training.load_state_dict(self.saved_trainer["training"])
+        # On one device, a rewind leaves the callback's copy sharing its memory with the weights.
+        for pruning in self._prunings() if self.saved_trainer.get("has_rewound") else ():
+            if internals.can_rewind(pruning):
+                pruning.apply_lottery_ticket_hypothesis()
+
+    @property
+    def world_size(self) -> int:
+        return 1 if self.is_evaluating and self._validation.is_one_process else self.comm.size
+
     def acts_alone(self, call: str) -> bool:
         return self._validation.acts_alone(call)
+
+    def _prunings(self) -> list[Any]:
+        kind = self._package.callbacks.ModelPruning
+        return [each for each in self._trainer.callbacks if isinstance(each, kind)]
 
     def _create(self) -> tuple[Any, Any, Any]:
         """The module, the data and the Trainer's keywords."""
@@ -172,11 +217,11 @@ class LightningFit(Fit[LightningSettings]):
         self._loops = loops
         self._training = LightningTraining(self, self._trainer, loops)
         self._validation = Validation(self, self._trainer, self._package, loops)
-        self._training_loaders: int | None = None
+        self.gathering = Gathering(self, self._trainer)
+        self._hooks = LoaderHooks(self, self._trainer, loops, self._data_seed)
         self._reported = {}
         loops.replace_prepare_data(self._prepare_data)
         loops.skip_sigterm_broadcast()
-        loops.around_loader_hooks(self._asking_for_loaders)
         loops.before_reading_logs(self._flush_late_logs, self._flush_epoch)
         loops.at_start(self._begin)
         loops.before_epoch(lambda: self.seed_alike("epoch"))
@@ -193,15 +238,6 @@ class LightningFit(Fit[LightningSettings]):
         # The `setup` hooks come next. A random split in one must be the same in every trial.
         seed_all(self._data_seed)
 
-    @contextlib.contextmanager
-    def _asking_for_loaders(self, is_training: bool) -> Iterator[None]:
-        """Seeds the hooks that build loaders, and tells `feed` which kind of loader comes next."""
-        epoch = self.position.epoch if self._trainer.reload_dataloaders_every_n_epochs else 0
-        self._training_loaders = 0 if is_training else None
-        with isolated_rng(derive_seed(self._data_seed, epoch)):
-            yield
-        self._training_loaders = None
-
     def _begin(self) -> None:
         trainer = self._trainer
         package = self._package
@@ -214,18 +250,24 @@ class LightningFit(Fit[LightningSettings]):
             self._loops.callback_metrics().update(saved["callback_metrics"])
             self._reported = saved["callback_metrics"]
             self._validation.scored = saved.get("scored")
-            if self.position.batch:
-                self._training.load_state_dict(saved["training"])
             scheduling = package.callbacks.GradientAccumulationScheduler
             if any(isinstance(callback, scheduling) for callback in trainer.callbacks):
                 trainer.accumulate_grad_batches = saved["accumulate_grad_batches"]
         users = [each for each in trainer.callbacks if is_users(each, package)]
+        # A `state_dict`, perhaps an inherited one, may leave out a counter.
+        saving = [each for each in users if overrides(each, "state_dict", package.Callback)]
+        lightnings = [*vars(package.LightningModule()), "_hparams"]
         roots = {
-            **by_class(c for c in users if not overrides(c, "state_dict", package.Callback)),
+            **by_class(c for c in users if c not in saving),
+            **{f"beside {k}": (c, _other_than(c, list)) for k, (c, _) in by_class(saving).items()},
             **{k: (m, ()) for k, m in metrics_in(self._module, trainer.callbacks).items()},
-            "module": (self._module, [*vars(package.LightningModule()), "_hparams"]),
+            "module": (self._module, lightnings),
         }
-        self.begin(roots, [trainer, trainer.datamodule, *trainer.loggers, *trainer.callbacks])
+        if (data := trainer.datamodule) is not None:
+            # Only what began as a plain value, since the rest may be the data itself.
+            roots["datamodule"] = data, _other_than(data)
+        others = [trainer, trainer.datamodule, *trainer.loggers, *trainer.callbacks]
+        self.begin(roots, others)
 
     def _flush_late_logs(self) -> None:
         if self.is_evaluating:
@@ -255,6 +297,11 @@ class LightningFit(Fit[LightningSettings]):
             self.pause()
 
 
+def _other_than(owner: Any, *kinds: type) -> list[str]:
+    """The attributes that hold no number, text or value of these kinds."""
+    return [k for k, v in vars(owner).items() if not isinstance(v, (int, float, str, *kinds))]
+
+
 class _FirstCallback:
     """Tells the fit where training stands, before any callback of the user's runs."""
 
@@ -270,7 +317,6 @@ class _FirstCallback:
             stopper.patience = patience  # The config wins over what Lightning has just restored.
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
-        self._fit._validation.end()
         self._fit._training.begin_batch(batch)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:

@@ -33,5 +33,7 @@ class LightningSettings(FrameworkSettings):
         None, _check_trainer_config, code=True, shown="``{}``"
     )
     """Keywords for ``Trainer``, or ``f(config)`` that returns them."""
-    shard_validation: bool | None = setting(None, check_flag, shown="where it is exact")
-    """Whether the ranks share the validation batches, or each runs them all."""
+    shard_validation: bool | None = setting(
+        None, check_flag, shown="if your code calls ``all_reduce``"
+    )
+    """Whether the ranks take turns at the validation batches. Otherwise each runs them all."""

@@ -1,5 +1,6 @@
 """The strategy and the cluster environment through which a Trainer joins this replica's group."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,11 +9,11 @@ from typing import Any, Protocol
 
 import torch
 
+from tune_sgd.lightning.gathering import Gathering
 from tune_sgd.lightning.internals import BARRIER_AFTER_SETUP
 from tune_sgd.lightning.packages import subclass
 from tune_sgd.training.gradients import GradientAverager
 from tune_sgd.training.lockstep import Lockstep
-from tune_sgd.training.user_code import mistake
 
 #: A path that stands for the trial's own checkpoint, which Lightning never reads from a file.
 IN_MEMORY = "the trial's checkpoint"
@@ -29,12 +30,19 @@ class Owner(Protocol):
 
     comm: Lockstep
     gradients: GradientAverager
+    gathering: Gathering
     #: What `save_checkpoint(IN_MEMORY)` gave, or what `load_checkpoint` is to give.
     checkpoint: dict[str, Any]
+
+    @property
+    def world_size(self) -> int:
+        """The ranks that the user's code can join now, for code that divides by their count."""
 
     def on_optimizers_built(self) -> None: ...
     def on_setup_hooks_done(self) -> None: ...
     def on_loss(self, loss: torch.Tensor) -> None: ...
+    def whole_loss(self, closure: Callable[[], Any]) -> Any: ...
+    def on_export(self, checkpoint: dict[str, Any]) -> None: ...
     def feed(self, loader: Any) -> Any: ...
     def on_restore(self) -> None: ...
     def acts_alone(self, call: str) -> bool:
@@ -99,6 +107,10 @@ class ReplicaStrategy:
     def root_device(self) -> torch.device:
         return self._comm.device
 
+    @property
+    def world_size(self) -> int:
+        return self._owner.world_size
+
     def setup_distributed(self) -> None:
         self._base.set_world_ranks()
 
@@ -116,6 +128,11 @@ class ReplicaStrategy:
         self._owner.on_loss(closure_loss)
         return self._base.backward(closure_loss, *args, **kwargs)
 
+    def optimizer_step(self, optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._comm.size > 1:
+            closure = functools.partial(self._owner.whole_loss, closure)
+        return self._base.optimizer_step(optimizer, closure, *args, **kwargs)
+
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         self._owner.gradients.no_sync = True
@@ -128,6 +145,7 @@ class ReplicaStrategy:
         if filepath == IN_MEMORY:
             self._owner.checkpoint = checkpoint
         else:
+            self._owner.on_export(checkpoint)
             self._base.save_checkpoint(checkpoint, filepath, **kwargs)
 
     def load_checkpoint(self, checkpoint_path: Any, **kwargs: Any) -> Any:
@@ -163,15 +181,9 @@ class ReplicaStrategy:
         return reduced.to(tensor.device)
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> Any:
-        if self._owner.acts_alone("all_gather"):
-            return tensor.unsqueeze(0)
-        shapes = self._gather("all_gather", tuple(tensor.shape))
-        if len(set(shapes)) > 1:
-            raise mistake(
-                f"all_gather needs one shape, but the ranks have {shapes}: no batch is padded. Pad "
-                "the tensor, or give the loader drop_last=True and a size that the workers divide."
-            )
-        return self._base.all_gather(tensor, group, sync_grads)
+        if self._owner.acts_alone("all_gather") or self._comm.size == 1:
+            return self._owner.gathering.alone(tensor)
+        return self._owner.gathering.of_all_ranks(tensor, sync_grads)
 
     def _gather(self, call: str, value: Any) -> list[Any]:
         self._owner.acts_alone(call)  # Raises if the ranks are on different validation batches.

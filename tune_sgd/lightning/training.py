@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tune_sgd.errors import warn
+from tune_sgd.errors import SettingsError
 from tune_sgd.lightning.internals import TrainerInternals
 from tune_sgd.lightning.logs import Logs, RankWeight
 from tune_sgd.lightning.metric_objects import metrics_in, undoing_updates
@@ -25,10 +25,11 @@ class LightningTraining:
         self._trainer = trainer
         self._loops = loops
         self._logs = Logs(fit.comm, loops.route_logs(True, self._log))
-        #: Each loss of this batch as [value], and after its backward pass as [value, share].
-        self._losses: list[list[float]] = []
+        #: The values of this batch's losses, each with its share. See `RankWeight`.
+        self._losses: list[tuple[float, float]] = []
+        #: The last loss and its value, until its backward pass has given it a share.
+        self._pending: tuple[torch.Tensor, float] | None = None
         self._undo_padding: Callable[[], None] | None = None
-        self._has_warned = False
 
     def feed(self, loader: Any, index: int) -> TrainingFeed:
         fit = self._fit
@@ -54,11 +55,10 @@ class LightningTraining:
             metrics = metrics_in(module, self._trainer.callbacks)
             self._undo_padding = undoing_updates(metrics.values())
         is_uneven = any(each.samples * first.total != first.samples * each.total for each in others)
-        if is_uneven and not (self._has_warned or fit.comm.rank):
-            self._has_warned = True
-            warn(
+        if is_uneven:
+            raise SettingsError(
                 "The training loaders' batches are cut among the ranks in different proportions, "
-                "so this step's gradient is slightly off. Give each drop_last=True, and a batch "
+                "so no weighting gives this step's gradient. Give each drop_last=True, and a batch "
                 "size that the worker count divides."
             )
 
@@ -66,16 +66,24 @@ class LightningTraining:
         """Records a loss just before its backward pass, to recognize it if it is logged."""
         if self._fit.comm.size > 1 and loss.numel() == 1:
             self._note_share()
-            is_automatic = self._trainer.lightning_module.automatic_optimization
-            scale = self._trainer.accumulate_grad_batches if is_automatic else 1
-            self._losses.append([loss.item() * scale])
+            self._pending = loss.detach(), loss.item()
+
+    def whole_loss(self, closure: Callable[[], Any]) -> Any:
+        """Collective. Runs an optimizer's closure, whose loss a line search needs of all ranks."""
+        loss = closure()
+        is_tensor = torch.is_tensor(loss) and loss.numel() == 1
+        if not (is_tensor or isinstance(loss, float)):
+            return loss
+        share = self._fit.gradients.share
+        own = (loss.item() if is_tensor else loss) * share if share else 0.0
+        total = sum(self._fit.comm.at("an optimizer's closure").gather(own))
+        return torch.full_like(loss, total) if is_tensor else total
 
     def flush_batch(self) -> None:
         """Collective. Merges what the ranks have logged for the current batch."""
         if (batch := self._fit.batch) is not None:
             self._note_share()
-            losses = tuple((loss, share) for loss, share in self._losses)
-            self._logs.flush(RankWeight(batch.samples, losses), batch.total)
+            self._logs.flush(RankWeight(batch.samples, tuple(self._losses)), batch.total)
 
     def flush_epoch(self) -> None:
         """Collective. Merges what the ranks have logged in the hooks at the epoch's end."""
@@ -126,5 +134,12 @@ class LightningTraining:
 
     def _note_share(self) -> None:
         """Adds its share to the last recorded loss, whose backward pass is over by now."""
-        if self._losses and len(self._losses[-1]) == 1:
-            self._losses[-1].append(self._fit.gradients.share)
+        if self._pending is None:
+            return
+        loss, own = self._pending
+        self._pending = None
+        is_automatic = self._trainer.lightning_module.automatic_optimization
+        scale = self._trainer.accumulate_grad_batches if is_automatic else 1
+        # The pass has overwritten the tensor with the whole batch's loss, which may be logged too.
+        for value in (own, loss.item()):
+            self._losses.append((value * scale, self._fit.gradients.share))

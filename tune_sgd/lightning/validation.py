@@ -1,8 +1,9 @@
-"""`Validation`: the ranks deal out whole batches, or each runs them all.
+"""`Validation`: each rank runs all batches, unless they take turns under `shard_validation`.
 
 No batch is cut, so whatever `validation_step` computes is what one process would.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,22 +12,34 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from tune_sgd.data.batches import first_tensor
 from tune_sgd.data.loader import ShardedLoader
 from tune_sgd.data.splitting import BatchSplitter
 from tune_sgd.distributed.communicator import Communicator
-from tune_sgd.errors import SettingsError
+from tune_sgd.lightning.gathering import VALIDATION_HOOKS
 from tune_sgd.lightning.internals import TrainerInternals
 from tune_sgd.lightning.logs import Logs, RankWeight
-from tune_sgd.lightning.metric_objects import Overrides, metrics_in
 from tune_sgd.lightning.settings import LightningSettings
 from tune_sgd.runners.framework.feeds import EvaluationFeed, source_of
 from tune_sgd.runners.framework.fit import Fit
+from tune_sgd.runners.framework.hooks import own_code
 from tune_sgd.training.health import weight_norms
+from tune_sgd.training.joins import WHOLE_SET, Reading
+from tune_sgd.training.own_collectives import names_under
 from tune_sgd.training.user_code import mistake
 
-#: A module or callback with one of these hooks may work on outputs that it has collected.
-_MODULE_HOOKS = ("on_validation_epoch_end", "on_validation_end", "on_train_epoch_end")
-_CALLBACK_HOOK = "on_validation_batch_end"
+#: The calls of torch.distributed that work on parts of any length. `self.all_gather` is ours.
+_COLLECTIVES = {"all_reduce", "all_gather_object", "gather_object"}
+_CANNOT_DEAL = (
+    "This joins the ranks by torch.distributed, but validation has too few batches for "
+    "shard_validation to split, so samples may count several times. Use self.all_gather, or "
+    "smaller batches."
+)
+_IN_TURNS = (
+    "{} needs all ranks, but each runs other validation batches. Move it to "
+    "on_validation_epoch_end. Or set shard_validation=False if it is right on the whole set, as a "
+    "mean over the ranks is."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +55,10 @@ class _Dealer(BatchSplitter):
 
 
 class Validation:
-    """Decides whether the ranks may share a validation's batches, and merges what they log."""
+    """Makes a validation count each sample once, whichever ranks run it.
+
+    It is the `Reader` of `watching_joins`.
+    """
 
     def __init__(
         self,
@@ -68,11 +84,12 @@ class Validation:
         self._record = loops.route_logs(False, self._log)
         self._logs = Logs(fit.comm, self._note)
         self._loader_index = 0
-        self._unsynced = Overrides("distributed_available_fn", bool)
-        self._refusing = Overrides("dist_sync_fn", _refuse_sync)
+        #: The samples that this rank has run of the current validation.
+        self._samples = 0
         loops.around_validation(self._running)
         loops.around_validation_batch(self._run_batch)
         loops.after_validation_loader(self._end_loader)
+        loops.after_validation_batches(self._keep_weights)
         loops.at_end(self._score_final_weights)
 
     def feed(self, loader: Any) -> Any:
@@ -82,7 +99,7 @@ class Validation:
         fit = self._fit
         source = source_of(loader, "validation")
         dealer = None
-        if source.batch_size and not source.is_iterable:
+        if source.batch_size and not source.is_iterable:  # Any other is read whole, and skipped.
             dealer = _Dealer(is_mine=self._is_mine, batch_size=source.batch_size)
         alone = Communicator(0, 1, fit.comm.device, fit.comm.backend)
         # Seeded by data_seed, so that every trial is scored on the same samples.
@@ -91,13 +108,47 @@ class Validation:
         return EvaluationFeed(loader, sharded)
 
     def acts_alone(self, call: str) -> bool:
-        if self._is_dealt and self._step is not None:
-            raise _collective_error(call)
-        return self._fit.is_evaluating and not self._is_dealt
+        if self._is_in_turn:
+            raise mistake(_IN_TURNS.format(f"Calling {call}()"))
+        return self.reading() == "whole"
 
-    def end(self) -> None:
-        """Training goes on, so all metrics count each rank's own samples again."""
-        self._unsynced.set(())
+    def reading(self) -> Reading:
+        if self._fit.is_evaluating and not self._is_dealt:
+            return "whole"
+        return "part" if self._fit.batch is not None or self._step is not None else None
+
+    def why_not_join(self) -> str | None:
+        if self._is_in_turn:
+            return _IN_TURNS.format("This torch.distributed call")
+        is_allowed = self._fit.spec.settings.shard_validation is False
+        # The sanity check is never dealt out, and its values are dropped.
+        if is_allowed or self.reading() != "whole" or self._trainer.sanity_checking:
+            return None
+        return _CANNOT_DEAL if self._wants_to_deal else WHOLE_SET
+
+    def is_alike(self, value: Any) -> bool:
+        if self._is_in_turn:
+            raise mistake(_IN_TURNS.format("A metric's compute()"))
+        return len(set(self._fit.comm.at("a torchmetrics compute()").gather(value))) == 1
+
+    @property
+    def is_one_process(self) -> bool:
+        """Whether all that the running validation does to join the ranks adds nothing."""
+        return self.reading() == "whole" and not self._has_own_collective
+
+    @property
+    def _is_in_turn(self) -> bool:
+        return self._is_dealt and self._step is not None
+
+    @functools.cached_property
+    def _has_own_collective(self) -> bool:
+        owners = [self._trainer.lightning_module, *self._trainer.callbacks]
+        return bool(names_under(own_code(owners, VALIDATION_HOOKS)) & _COLLECTIVES)
+
+    @property
+    def _wants_to_deal(self) -> bool:
+        wanted = self._fit.spec.settings.shard_validation
+        return self._has_own_collective if wanted is None else wanted
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -105,30 +156,19 @@ class Validation:
             self._is_dealt = False
             self._is_dealt = self._may_deal()
             self._logs.is_whole = not self._is_dealt
-            metrics = metrics_in(self._trainer.lightning_module, self._trainer.callbacks).values()
-            self._metrics = [(metric, metric.update_count) for metric in metrics]
-            self._unsynced.set(() if self._is_dealt else metrics)
+            self._samples = 0
             self._fit.seed_alike("validation")
             yield
             self._fit.seed_alike("after validation")
         self.has_run = not self._trainer.sanity_checking
 
     def _may_deal(self) -> bool:
-        trainer = self._trainer
-        package = self._package
         size = self._fit.comm.size
         plan = self._loops.validation_plan()
-        wanted = self._fit.spec.settings.shard_validation
-        if wanted is None:
-            module = trainer.lightning_module
-            users = [each for each in trainer.callbacks if is_users(each, package)]
-            wanted = not (
-                any(overrides(module, hook, package.LightningModule) for hook in _MODULE_HOOKS)
-                or any(overrides(each, _CALLBACK_HOOK, package.Callback) for each in users)
-            )
         # torchmetrics fails on a rank that has had no batch.
-        is_enough = all(_can_deal(feed) and most >= size for feed, most in plan)
-        return bool(wanted and size > 1 and plan and is_enough and not trainer.sanity_checking)
+        is_enough = plan and min(plan) >= size
+        is_possible = size > 1 and is_enough and not self._trainer.sanity_checking
+        return bool(is_possible and self._wants_to_deal)
 
     def _is_mine(self, index: int) -> bool:
         return not self._is_dealt or index % self._fit.comm.size == self._fit.comm.rank
@@ -137,8 +177,9 @@ class Validation:
         self._loader_index = loader
         if not self._is_mine(index):
             return
-        if self._is_dealt and index < self._fit.comm.size:
-            self._refusing.set(metric for metric, _ in self._metrics)
+        if self._is_dealt:
+            first = first_tensor(batch)
+            self._samples += len(first) if first is not None and first.ndim else 1
         self._fit.seed_alike("validation", loader, index)
         self._step = batch, index
         try:
@@ -147,14 +188,13 @@ class Validation:
             self._step = None
 
     def _end_loader(self) -> None:
-        self._refusing.set(())
-        if not self._trainer.sanity_checking:
-            self.scored = self._weights_now()
         if self._is_dealt:
             self._logs.flush(RankWeight(1))
-        else:
-            # Metrics that only training has updated hold each rank's own samples, and must sync.
-            self._unsynced.set(m for m, n in self._metrics if not n or m.update_count != n)
+
+    def _keep_weights(self) -> None:
+        if not self._trainer.sanity_checking:
+            self.scored = self._weights_now()
+            self._fit.scored.keep()
 
     def _weights_now(self) -> tuple[int, str]:
         return self._trainer.global_step, weight_norms(self._fit.strategy.models).hex()
@@ -170,7 +210,7 @@ class Validation:
         if self._step is None:
             self._logs.log(hook, name, value, 0, **options)
             if self._is_dealt and not options["rank_zero_only"]:
-                self._logs.flush(RankWeight(1))
+                self._logs.flush(RankWeight(self._samples))
             return
         batch, index = self._step
         is_mean = getattr(options["reduce_fx"], "__name__", options["reduce_fx"]) in ("mean", "avg")
@@ -194,19 +234,3 @@ def is_users(callback: Any, package: ModuleType) -> bool:
 
 def overrides(thing: Any, method: str, base: type) -> bool:
     return getattr(type(thing), method) is not getattr(base, method)
-
-
-def _can_deal(feed: Any) -> bool:
-    source = feed.loader.source if isinstance(feed, EvaluationFeed) else None
-    return bool(source and source.batch_size and not source.is_iterable)
-
-
-def _refuse_sync(*args: Any, **kwargs: Any) -> None:
-    raise _collective_error("a metric's compute")
-
-
-def _collective_error(call: str) -> SettingsError:
-    return mistake(
-        f"Calling {call}() needs all ranks, but each runs other validation batches. Move it to "
-        "on_validation_epoch_end, or set shard_validation=False."
-    )

@@ -88,6 +88,14 @@ class GradientAverager:
         self.has_gathered = False
         self._watcher.end_step()
 
+    def is_repeat(self, tensor: torch.Tensor, batch: LocalBatch | None) -> bool:
+        """Whether a tensor to be gathered is of a padding batch, which repeats others' samples."""
+        if batch is None or batch.samples:
+            return False
+        # A loss gathers the batch's values in any shape. Other code may gather a running total.
+        is_for_loss = tensor.requires_grad or self.has_gathered
+        return is_for_loss or (tensor.ndim > 0 and len(tensor) == batch.size)
+
     def settle(self) -> None:
         """Collective. Readies the gradients for a checkpoint."""
         if any(self._comm.gather(self._strategy.is_unsynced)):

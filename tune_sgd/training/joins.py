@@ -16,6 +16,11 @@ from tune_sgd.training.user_code import mistake
 #: What the running code works on: its rank's part of the data, or all of it. None if unknown.
 Reading = Literal["part", "whole"] | None
 _JOINING = ("allreduce", "allgather", "all_gather_single", "_allgather_base", "reduce", "gather")
+WHOLE_SET = (
+    "This joins the ranks by torch.distributed, but each has read the whole validation set, so "
+    "samples may count several times. Set shard_validation=True to split that set, or False if "
+    "this call is about something else."
+)
 _READ = "_tune_sgd_read"
 _watched = threading.local()
 
@@ -25,8 +30,8 @@ class Reader(Protocol):
 
     def reading(self) -> Reading: ...
 
-    def refuses_collectives(self) -> bool:
-        """Whether the ranks hold whole validation results, which the user did not ask for."""
+    def why_not_join(self) -> str | None:
+        """The error for a sum or a gather of the user's at this point, such as `WHOLE_SET`."""
 
     def is_alike(self, value: Any) -> bool:
         """Collective. Whether all ranks pass the same value."""
@@ -60,12 +65,8 @@ def _install() -> None:
 def _guarded(collective: Any) -> Any:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         reader = _reader()
-        if reader is not None and reader.refuses_collectives() and _is_users_call():
-            raise mistake(
-                "This joins the ranks by torch.distributed, but each has read the whole validation "
-                "set, so samples may count several times. Set shard_validation=True to split that "
-                "set, or False if this call is about something else."
-            )
+        if reader is not None and (fault := reader.why_not_join()) and _is_users_call():
+            raise mistake(fault)
         return collective(*args, **kwargs)
 
     return guarded

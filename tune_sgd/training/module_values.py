@@ -28,7 +28,7 @@ class ModuleValues:
         self._values = PlainValues(self._scene())
 
     def leave_out(self, objects: Iterable[Any]) -> None:
-        """These objects are saved in another way."""
+        """The attributes of these objects, but for their buffers, are saved in another way."""
         self._left_out.update(map(id, objects))
 
     def changed(self) -> Changes:
@@ -77,11 +77,13 @@ class ModuleValues:
             f"{index}:{bare_name(name + '.')}": module
             for index, model in enumerate(self._strategy.models)
             for name, module in model.named_modules()
-            if id(module) not in self._left_out
         }
 
     def _scene(self) -> Scene:
-        roots = {root: _own_values(module) for root, module in self._modules().items()}
+        roots = {
+            root: _own_values(module, id(module) in self._left_out)
+            for root, module in self._modules().items()
+        }
         if self._operator is not None:
             roots[_OPERATOR] = self._operators_values()
         return scene_of(roots, self._strategy, self._saved)
@@ -94,7 +96,7 @@ class ModuleValues:
         return {name: value for name, value in values.items() if not has_state(value)}
 
 
-def _own_values(module: nn.Module) -> dict[str, Any]:
+def _own_values(module: nn.Module, buffers_only: bool) -> dict[str, Any]:
     fields = vars(module)
     parameters = fields["_parameters"]
     values = {
@@ -104,4 +106,5 @@ def _own_values(module: nn.Module) -> dict[str, Any]:
         if name not in _STOCK and f"{name}_orig" not in parameters and f"{name}_v" not in parameters
     }
     unsaved = sorted(fields.get("_non_persistent_buffers_set", ()))
-    return values | {name: module._buffers[name] for name in unsaved if name in module._buffers}
+    buffers = {name: module._buffers[name] for name in unsaved if name in module._buffers}
+    return buffers if buffers_only else values | buffers

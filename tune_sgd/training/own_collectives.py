@@ -22,6 +22,11 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 def names_a_collective(roots: Iterable[Any]) -> bool:
     """Whether these functions do, or any function of the user's that they refer to."""
+    return any(name.startswith(_COLLECTIVES) for name in names_under(roots))
+
+
+def names_under(roots: Iterable[Any]) -> set[str]:
+    """The names in these functions, and in each function of the user's that they refer to."""
     names: set[str] = set()
     found = {id(root): root for root in roots}
     while True:
@@ -31,7 +36,7 @@ def names_a_collective(roots: Iterable[Any]) -> bool:
                 names.update(_names_in(thing.__code__))
             found |= {id(each): each for each in _referents(thing, names) if _is_followed(each)}
         if size == (len(names), len(found)):
-            return any(name.startswith(_COLLECTIVES) for name in names)
+            return names
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

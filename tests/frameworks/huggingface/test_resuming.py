@@ -1,6 +1,7 @@
 """A transformers trial that is paused, mutated, reused or diverged."""
 
 import functools
+import math
 import os
 
 import pytest
@@ -132,4 +133,6 @@ def test_one_evaluation_batch_that_is_not_finite_is_not_passed_over(trials):
             return loss * (torch.nan if len(inputs["labels"]) == 1 else 1), *rest
 
     creator = functools.partial(recipes.build_trainer, kind=Spoilt)
-    assert trials.start(recipes.spec(creator)).rows(1)[0]["diverged"]
+    (row,) = trials.start(recipes.spec(creator)).rows(1)
+    assert math.isnan(row["eval_loss"])
+    assert not row["diverged"]

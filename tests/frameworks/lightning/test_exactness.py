@@ -36,6 +36,11 @@ def test_ragged_batches_and_values_logged_without_sync_dist(trials, workers):
     assert rows[0]["backend"] == "shm" or workers < 2
 
 
+@pytest.mark.parametrize("workers", [2, 3])
+def test_ranks_that_take_turns_at_validation_log_the_same(trials, workers):
+    assert_as_plain(trials, workers, {"shard_validation": True})
+
+
 def test_on_gloo(trials):
     assert assert_as_plain(trials, settings={"backend": "gloo"})[0]["backend"] == "gloo"
 
@@ -72,7 +77,8 @@ def test_several_validation_loaders(trials):
     def data(config):
         return recipes.loaders(config)[0], [DataLoader(VALIDATION, 5), DataLoader(TRAIN, 9)]
 
-    assert "val_loss/dataloader_idx_1" in assert_as_plain(trials, data=data)[0]
+    for settings in ({}, {"shard_validation": True}):
+        assert "val_loss/dataloader_idx_1" in assert_as_plain(trials, 2, settings, data=data)[0]
 
 
 def test_streams(trials):
@@ -109,7 +115,7 @@ class Counting(Classifier):
         self.log("ranks_seen", float(2**self.global_rank), reduce_fx="sum")
 
 
-@pytest.mark.parametrize(("shard", "total"), [(None, 1 + 2 + 1 + 2 + 1), (False, 5)])
+@pytest.mark.parametrize(("shard", "total"), [(True, 1 + 2 + 1 + 2 + 1), (None, 5), (False, 5)])
 def test_the_ranks_take_turns_at_validation_batches(trials, shard, total):
     spec = recipes.spec(Counting, settings={"shard_validation": shard})
     assert trials.start(spec).rows(1)[0]["ranks_seen"] == total

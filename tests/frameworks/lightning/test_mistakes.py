@@ -25,7 +25,7 @@ class Computing(Classifier):
 
 class Gathering(Classifier):
     def training_step(self, batch, batch_idx):
-        self.all_gather(batch[0])
+        self.all_gather(batch[0])[self.global_rank]
         return self.loss(batch)[0]
 
 
@@ -53,7 +53,10 @@ def sampled(config):
         ({"module": lambda config: Classifier}, "the class Classifier. Return an instance"),
         ({"settings": {"max_epochs": 2}}, "max_epochs=2 is not a setting.*inside trainer_config"),
         ({"module": Iterating}, "takes dataloader_iter"),
-        ({"module": Computing}, "test_mistakes.py.*compute.*shard_validation=False"),
+        (
+            {"module": Computing, "settings": {"shard_validation": True}},
+            "test_mistakes.py.*compute.*shard_validation=False",
+        ),
         ({"module": Gathering, "batch_size": 9}, r"one shape.*\(5, 4\), \(4, 4\)"),
         ({"module": Parting}, "parted ways"),
         ({"data": lambda config: TRAIN}, "is a TensorDataset, but only a DataLoader"),

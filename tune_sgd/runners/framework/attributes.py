@@ -1,6 +1,8 @@
 """What callbacks and modules keep in plain attributes, which frameworks do not save."""
 
-from collections.abc import Collection, Iterable, Mapping
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from tune_sgd.checkpoint.attributes import LearnedAttributes
@@ -18,6 +20,8 @@ class Attributes:
     def __init__(self, state: TrainState, roots: Roots, others: Iterable[Any]) -> None:
         """`others` are objects that a root may refer to, but that are not its state."""
         strategy = state.strategy
+        #: By label, the `state_dict` of an earlier moment.
+        self.remembered: dict[str, list[dict[str, Any]]] = {}
         self._state = state
         self._names = state.names()
         modules = [module for model in strategy.models for module in model.modules()]
@@ -41,10 +45,29 @@ class Attributes:
                 "The worker count has changed inside an epoch, so what the ranks had collected in "
                 "it, such as a training metric's counts, goes on from rank 0's part alone."
             )
-        for name, saved in of_this_rank(ranks, comm).items():
-            lost = [self._load(name, path, value) for path, value in saved.items()]
-            if any(lost) and not comm.rank:
-                warn(f"Not all of the checkpoint is restored: {next(filter(None, lost))}.")
+        if (lost := self._load_all(of_this_rank(ranks, comm))) and not comm.rank:
+            warn(f"Not all of the checkpoint is restored: {lost[0]}.")
+
+    def remember(self, label: str) -> None:
+        """Collective."""
+        self.remembered[label] = copy.deepcopy(self.state_dict())
+
+    @contextmanager
+    def as_remembered(self, label: str) -> Iterator[None]:
+        """Inside it, the attributes have the values that they had at `remember(label)`, if any."""
+        then = of_this_rank(self.remembered.get(label, [{}]), self._state.strategy.comm)
+        now = {
+            name: copy.deepcopy(self._watched[name].current(then[name], self._names))
+            for name in then.keys() & self._watched.keys()
+        }
+        self._load_all(then)
+        yield
+        self._load_all(now)
+
+    def _load_all(self, saved: Mapping[str, Any]) -> list[str]:
+        """Returns why each value that found no place did not."""
+        lost = [self._load(name, *each) for name, own in saved.items() for each in own.items()]
+        return [each for each in lost if each]
 
     def _load(self, name: str, path: Any, value: Any) -> str | None:
         if name not in self._watched:

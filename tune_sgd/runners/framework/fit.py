@@ -1,10 +1,12 @@
 """`Fit`: one call of a framework's training method, in a thread that pauses at each result."""
 
 import abc
+import copy
+import itertools
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ClassVar, TypeVar
 
 from torch import nn
@@ -17,6 +19,8 @@ from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.runners.framework.attributes import Attributes, Roots
 from tune_sgd.runners.framework.feeds import loaded_places, saved_places
+from tune_sgd.runners.framework.pruning import add_masks
+from tune_sgd.runners.framework.scored import ScoredWeights
 from tune_sgd.runners.framework.settings import FrameworkSettings
 from tune_sgd.runners.paused import LockstepCall
 from tune_sgd.runners.paused_thread import JobThread
@@ -24,6 +28,7 @@ from tune_sgd.settings.spec import RunSpec
 from tune_sgd.training import health
 from tune_sgd.training.backward_calls import Backward
 from tune_sgd.training.gradients import Weight
+from tune_sgd.training.joins import Reader, watching_joins
 from tune_sgd.training.lockstep_run import LockstepRun
 from tune_sgd.training.loss_check import LossCheck
 from tune_sgd.training.results import RESERVED, LossKeys, ResultBuilder
@@ -49,6 +54,8 @@ class Fit(LockstepCall[_S]):
     field: ClassVar[str]
     #: The user's class that may have the method `loss_weight`.
     hook_owner: ClassVar[str]
+    #: Set by `train`, as soon as the creator has returned the model.
+    scored: ScoredWeights
 
     def __init__(
         self,
@@ -75,6 +82,7 @@ class Fit(LockstepCall[_S]):
         self._batch: LocalBatch | None = None
         self.declared: Weight | None = None
         self.is_evaluating = False
+        self.has_begun = False
         #: The framework's own part of the checkpoint, until `begin` has loaded the rest.
         self.saved_trainer: Any = decode(saved[self.field]["trainer"]) if saved else None
         self.places = loaded_places(saved[self.field]["places"]) if saved else []
@@ -92,6 +100,9 @@ class Fit(LockstepCall[_S]):
     @abc.abstractmethod
     def trainer_state(self) -> dict[str, Any]:
         """Collective. What the trainer needs to go on, beside the model and its optimizers."""
+
+    def on_resume(self) -> None:
+        """Collective. Called by `begin`, just before it loads the weights and the attributes."""
 
     @property
     def batch(self) -> LocalBatch | None:
@@ -115,6 +126,7 @@ class Fit(LockstepCall[_S]):
         """
         strategy = self.strategy
         comm = self.comm.at("the start of training")
+        refuse_lazy_layers(model)
         strategy.place([model])
         strategy.models.append(model)
         for optimizer in optimizers:
@@ -128,10 +140,17 @@ class Fit(LockstepCall[_S]):
 
     def begin(self, roots: Roots, others: Iterable[Any]) -> None:
         """Collective. Loads the checkpoint, and waits for the first iteration. See `Attributes`."""
-        self._attributes = Attributes(self.state, roots, others)
+        self.attributes = Attributes(self.state, roots, others)
         if self.saved is not None:
+            own = self.saved[self.field]
+            self.attributes.remembered = copy.deepcopy(own.get("remembered", {}))
+            add_masks(self.strategy.models[0], self.saved["models"][0])
+            self.on_resume()
             self._section.load_state_dict(self.saved)
-            self._attributes.load_state_dict(self.saved[self.field]["attributes"])
+            self.attributes.load_state_dict(own["attributes"])
+            if own.get("is_scored"):
+                self.scored.load(self.saved)
+        self.has_begun = True
         self.saved = None
         self.saved_trainer = None
         self.run.evaluation_s = 0.0  # A sanity check is part of the setup.
@@ -155,12 +174,24 @@ class Fit(LockstepCall[_S]):
     def state_dict(self, wanted: bool) -> dict[str, Any] | None:
         self.comm.at("a checkpoint")
         trainer = self.trainer_state()
-        own = {
+        own: dict[str, Any] = {
             "places": saved_places(self.places),
-            "attributes": self._attributes.state_dict(),
+            "attributes": self.attributes.state_dict(),
+            "remembered": self.attributes.remembered,
+            "is_scored": bool(self.scored),
             "trainer": encode(trainer, "The trainer's state", exact=True) if wanted else None,
         }
-        return self._section.state_dict(wanted, own)
+        state = self._section.state_dict(wanted, own)
+        if state is None:
+            return None
+        # A LightningModule's own attributes, such as a temperature that it has annealed.
+        changed = own["attributes"][0].get("module", {})
+        state["model_attributes"][0] |= {
+            path[0]: changed[path] for path in changed if len(path) == 1
+        }
+        if scored := self.scored.in_place_of(state["models"][0]):
+            state["inference"] = [scored]
+        return state
 
     def seed_step(self) -> None:
         self.seed_alike("step", self.comm.rank)
@@ -183,6 +214,10 @@ class Fit(LockstepCall[_S]):
             )
         return "sum" if weight == "sum" else float(weight)
 
+    def watching(self, reader: Reader) -> AbstractContextManager[None]:
+        """Around the framework's training method."""
+        return watching_joins(reader) if self.comm.size > 1 else nullcontext()
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Collective. Around an evaluation, which a diverged model makes with zero weights."""
@@ -192,6 +227,7 @@ class Fit(LockstepCall[_S]):
             self.strategy.buffers.share(self.comm.at("an evaluation"))
             if not health.weights_are_finite(self.comm.gather(health.weight_norms(models)), models):
                 stack.enter_context(health.zeroed_weights(models))
+                stack.callback(self.scored.forget)
             self.is_evaluating = True
             stack.callback(setattr, self, "is_evaluating", False)
             yield
@@ -209,3 +245,11 @@ class Fit(LockstepCall[_S]):
         else:
             self.gradients.declared = self.declared
             self.gradients.backward(call, self.batch, False)
+
+
+def refuse_lazy_layers(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
+        raise SettingsError(
+            "The model has lazy layers whose shapes are unknown. Call it once on a sample batch "
+            "before your creator returns."
+        )

@@ -8,7 +8,7 @@ import torch
 
 from tune_sgd.runners.function.loop import FunctionLoop
 from tune_sgd.strategies.differentiable import gather_rows
-from tune_sgd.training.joins import Reading, watching_joins
+from tune_sgd.training.joins import WHOLE_SET, Reading, watching_joins
 from tune_sgd.training.own_collectives import names_a_collective
 from tune_sgd.training.user_code import mistake, user_frames
 
@@ -45,9 +45,9 @@ class FunctionJoins:
         )
         return "part" if is_training and not self._follows_whole_pass else None
 
-    def refuses_collectives(self) -> bool:
+    def why_not_join(self) -> str | None:
         is_default = self._loop.settings.shard_validation is None and not self.splits_validation
-        return is_default and self._follows_whole_pass
+        return WHOLE_SET if is_default and self._follows_whole_pass else None
 
     def is_alike(self, value: Any) -> bool:
         return len(set(self._comm.at("a torchmetrics compute()").gather(value))) == 1
@@ -64,7 +64,7 @@ class FunctionJoins:
                 "that loop."
             )
         has_graph = rows.requires_grad and torch.is_grad_enabled()
-        if self._repeats_samples(tensor):
+        if loop.gradients.is_repeat(tensor, loop.batch) and not self._follows_whole_pass:
             rows = rows[:0]
         comm = self._comm.at("gather()")
         # Rows with a graph travel on the device.
@@ -78,15 +78,6 @@ class FunctionJoins:
         # Every rank must take part in the backward pass.
         rows = rows if has_graph else rows.detach().requires_grad_()
         return gather_rows(rows, lengths, loop.prepared.strategy)
-
-    def _repeats_samples(self, tensor: torch.Tensor) -> bool:
-        """Whether it is of a padding batch, which repeats another rank's samples."""
-        batch = self._loop.batch
-        if batch is None or batch.samples or self._follows_whole_pass:
-            return False
-        # A loss gathers the batch's values in any shape. Other code may gather a running total.
-        is_for_loss = tensor.requires_grad or self._loop.gradients.has_gathered
-        return is_for_loss or (tensor.ndim > 0 and len(tensor) == batch.size)
 
     @property
     def _follows_whole_pass(self) -> bool:
@@ -103,7 +94,7 @@ class FunctionJoins:
             return False
         batches = self._loop.batches
         is_count = first.numel() == 1 and batches and first.item() * len(parts) == batches.total
-        if is_count and self.refuses_collectives():
+        if is_count and self.why_not_join():
             raise mistake(
                 f"Every rank gathers {first.item()}, which may count its part of the training data "
                 "or come from the whole validation set. Gather a training count before the "

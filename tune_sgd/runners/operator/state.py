@@ -10,7 +10,7 @@ from tune_sgd.errors import SettingsError
 from tune_sgd.runners.operator.virtual_ranks import VirtualRanks
 from tune_sgd.strategies.batch_statistics import BatchStatistics
 from tune_sgd.strategies.muting import mute
-from tune_sgd.training.joins import Reading
+from tune_sgd.training.joins import WHOLE_SET, Reading
 from tune_sgd.training.state import TrainState
 
 
@@ -70,8 +70,8 @@ class OperatorState(TrainState):
             return "whole"
         return None if self.step.batch is None else "part"
 
-    def refuses_collectives(self) -> bool:
-        return self.reads_whole and self.is_whole_by_default
+    def why_not_join(self) -> str | None:
+        return WHOLE_SET if self.reads_whole and self.is_whole_by_default else None
 
     def is_alike(self, value: Any) -> bool:
         return len(set(self.strategy.comm.gather(value))) == 1
