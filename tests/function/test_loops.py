@@ -306,7 +306,7 @@ def test_load_model_gives_the_trained_modules(trials, tmp_path):
         )
 
     for train, creator, count in [
-        (scripts.accumulating, scripts.classifier, 1),
+        (scripts.unfreezing, scripts.classifier, 1),
         (scripts.gan, gan, 2),
     ]:
         trials.of(train, width=5).rows()

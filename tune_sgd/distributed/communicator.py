@@ -26,6 +26,7 @@ class Communicator:
     small_bytes = 1022
     #: The most bytes that one `reduce_scatter` or `all_gather` may move. None for no limit.
     round_bytes: int | None = None
+    is_closed = False
 
     def __init__(self, rank: int, size: int, device: torch.device, backend: str) -> None:
         self.rank = rank
@@ -129,6 +130,7 @@ class Communicator:
 
     def close(self) -> None:
         """Frees the communicator's own resources. The default process group stays."""
+        self.is_closed = True
         if self.control is not None:
             dist.destroy_process_group(self.control)
             self.control = None

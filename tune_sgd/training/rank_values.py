@@ -46,7 +46,8 @@ def _mutable_parts(values: Iterable[Any]) -> Iterator[Any]:
 
 def join_ranks(own: Changes, comm: Communicator) -> list[Changes]:
     """Collective. The changes that all ranks share, followed by each rank's others if any."""
-    if comm.size == 1:
+    # After the loss of a replica, a survivor saves alone.
+    if comm.size == 1 or comm.is_closed:
         return [own]
     first, *others = comm.gather({path: hash_of(fields) for path, fields in own.items()})
     alike = {path for path in first if all(each.get(path) == first[path] for each in others)}

@@ -86,6 +86,8 @@ class ResultBuilder:
         self.modes = {key: mode for key, mode in trial.metrics.items() if mode}
         #: Set if a loss scaler is in use, which recovers from a training loss that overflowed.
         self.may_overflow = False
+        #: Set if a checkpoint also holds the weights that gave the latest score.
+        self.keeps_scored_weights = False
         #: Each metric's latest value, and the moment of the last result.
         self.latest: Result = {}
         self.moment = Moment()
@@ -185,12 +187,13 @@ class ResultBuilder:
         missing = [key for key in self.required if key not in by_tune_name(metrics)]
         never = [key for key in missing if key not in earlier]
         steps = self._stride.global_step
+        is_stale = steps and (missing or (earlier and not metrics))
         if never and not self._rank:
             warn(
                 f"Training ended without reporting {never}, so that is NaN in the result. It "
                 f"reported {[*self.keys]}."
             )
-        elif steps and (missing or (earlier and not metrics)) and not self._rank:
+        elif is_stale and not self.keeps_scored_weights and not self._rank:
             warn(
                 f"Training took {steps} steps after its last score, so the final checkpoint is not "
                 "the model that was scored. End on an evaluation, and report it."

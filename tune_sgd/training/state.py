@@ -21,6 +21,7 @@ from tune_sgd.training.module_values import ModuleValues
 from tune_sgd.training.optimizer_state import GroupNames, has_own_layout, is_stock
 from tune_sgd.training.results import Moment, Result, ResultBuilder, Work, facts
 from tune_sgd.training.schedule import Schedule, by_place
+from tune_sgd.training.scored import ScoredWeights
 from tune_sgd.utils import dtensors
 from tune_sgd.utils.seeding import seed_all, step_seed
 
@@ -42,6 +43,7 @@ class TrainState:
         self.schedulers: list[Any] = []
         self.seed = seed
         self.position = Position()
+        self.scored = ScoredWeights(strategy)
         self._config = config
 
     def finish_building(

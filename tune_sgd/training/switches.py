@@ -100,10 +100,14 @@ class Switches:
 
 def forget_compiled_code() -> None:
     """Empties `torch.compile`'s cache: after a few compilations, torch runs a function eagerly."""
-    dynamo = sys.modules.get("torch._dynamo")
     # Resetting imports the whole compiler, so it is skipped if nothing has been compiled.
-    if dynamo is not None and dynamo.convert_frame.input_codes.seen:
+    if has_compiled_code():
         torch.compiler.reset()
+
+
+def has_compiled_code() -> bool:
+    dynamo = sys.modules.get("torch._dynamo")
+    return dynamo is not None and bool(dynamo.convert_frame.input_codes.seen)
 
 
 def _switches() -> Iterator[_Switch]:

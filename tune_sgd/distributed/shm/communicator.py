@@ -99,6 +99,7 @@ class SharedMemoryCommunicator(Communicator):
             _copy(self._places(turn, peer, packings[peer]), shards[peer])
 
     def close(self) -> None:
+        self.is_closed = True
         self._pipes.close()
 
     def _gather_small(self, payload: bytes) -> list[bytes]:

@@ -15,13 +15,14 @@ from tune_sgd.utils.seeding import derive_seed, seed_all, step_seed
 class FunctionBatches(BatchCursor):
     """It can also go back, after a pass that only looked at the data."""
 
-    def __init__(self, loader: ShardedLoader, run: LockstepRun, counts: Counts) -> None:
+    def __init__(self, loader: ShardedLoader, run: LockstepRun, counts: Counts, seed: int) -> None:
         super().__init__(loader)
         #: In the latest pass: the samples that this rank was handed, and those of all ranks.
         self.handed = 0
         self.total = 0
         self._run = run
         self._counts = counts
+        self._seed = seed
         self.mark()
 
     def next(self, is_step: bool) -> LocalBatch | None:
@@ -42,7 +43,7 @@ class FunctionBatches(BatchCursor):
         self._counts.add_training(local.samples)
         self._run.samples += local.total
         self._run.train_on(local)
-        seed = step_seed(state.seed, position.global_step, comm.rank)
+        seed = step_seed(self._seed, position.global_step, comm.rank)
         seed_all(seed if is_step else derive_seed(seed, position.epoch, position.batch))
         return local
 

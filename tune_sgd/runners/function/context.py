@@ -31,6 +31,7 @@ from tune_sgd.settings.groups import DataSettings
 from tune_sgd.settings.spec import TrialInfo
 from tune_sgd.training.results import ResultBuilder
 from tune_sgd.training.user_code import mistake, user_line
+from tune_sgd.utils.metrics import plain
 from tune_sgd.utils.seeding import seed_all
 
 _T = TypeVar("_T")
@@ -109,6 +110,7 @@ class TrialContext:
     @property
     def world_size(self) -> int:
         """The number of replicas."""
+        self._loop.has_read_ranks = True
         return self._comm.size
 
     @property
@@ -221,7 +223,10 @@ class TrialContext:
                 "The same metric is reported again outside the trial's loop, so only the last "
                 "would reach Tune. Write `for epoch in trial.epochs(n)` in place of range."
             )
-        return self._loop.reports.add(named, self._loop.gradients.is_weighted)
+        reduced = self._loop.reports.add(named, self._loop.gradients.is_weighted)
+        state = self._prepared.state
+        state.scored.note_metrics(plain(named), state.results.required)
+        return reduced
 
     def cached(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """`fn(*args, **kwargs)` under `data_seed`, which a warm replica keeps for equal arguments.

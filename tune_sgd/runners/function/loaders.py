@@ -189,7 +189,8 @@ class EvaluationLoader(_Loader):
         counts.begin_evaluation(id(self))
         loop.evaluates_whole = not self._is_cut
         loop.evaluated_at = loop.progress
-        seed = loop.prepared.state.seed
+        scored = loop.prepared.state.scored
+        scored.begin_validation()
         rank = self._comm.rank if self._is_cut else 0
         try:
             with isolated_rng():
@@ -198,12 +199,13 @@ class EvaluationLoader(_Loader):
                         continue
                     if self._is_cut and id(self) in counts.evaluated:
                         counts.evaluated[id(self)] += local.samples
-                    seed_all(derive_seed("validate", seed, index, rank))
+                    seed_all(derive_seed("validate", loop.seed, index, rank))
                     loop.is_evaluating = True
                     yield self._placed(local.batch)
             self._comm.idle()
         finally:
             loop.is_evaluating = False
+            scored.is_validating = False
             loop.run.evaluation_s += time.perf_counter() - start
 
     def _own_length(self, whole: int) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -15,18 +15,20 @@ from tune_sgd.data.source import describe
 from tune_sgd.data.splitting import LocalBatch
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import warn
-from tune_sgd.runners.function import frames, guards
+from tune_sgd.runners.function import guards
 from tune_sgd.runners.function.batches import FunctionBatches
 from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.runners.function.reports import Reports
+from tune_sgd.runners.function.same_work import SameWork
 from tune_sgd.settings.groups import DataSettings
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy
+from tune_sgd.training import frames
 from tune_sgd.training.backward_calls import Backward
 from tune_sgd.training.lockstep_run import LockstepRun
 from tune_sgd.training.loss_check import LossCheck
 from tune_sgd.training.results import ResultBuilder
 from tune_sgd.training.user_code import mistake
-from tune_sgd.utils.seeding import derive_seed, seed_all
+from tune_sgd.utils.seeding import derive_seed, seed_all, step_seed
 
 
 class Hooks:
@@ -46,6 +48,11 @@ class Hooks:
 
     def end_loop(self) -> None:
         """Called when the loop is over or left, also by an error."""
+
+
+class Seeds(NamedTuple):
+    draws: int
+    order: int
 
 
 @dataclass
@@ -92,13 +99,18 @@ class FunctionLoop:
         self.in_epoch = False
         #: Whether the function has left the loop before its end.
         self.was_left = False
+        #: Whether the function has asked for the worker count, as to divide its batch by that.
+        self.has_read_ranks = False
         #: Set by the loaders while they are read.
         self.is_evaluating = False
         self.reads_whole = False
         #: Whether the last evaluation loader gave every rank all data, and when that pass began.
         self.evaluates_whole = False
         self.evaluated_at: tuple[int, int] | None = None
+        #: What each step's random draws follow, and the loader's order. A restore sets them.
+        self.seeds: Seeds | None = None
         self._state = run.state
+        self._same_work = SameWork(run)
         self._comm = run.comm
         self._hooks = hooks
         self._open = contextlib.ExitStack()
@@ -107,6 +119,10 @@ class FunctionLoop:
         self._cycles = False
         self._in_step = False
         self._epoch = _Epoch()
+
+    @property
+    def seed(self) -> int:
+        return self.seeds.draws if self.seeds else self._state.seed
 
     @property
     def batch(self) -> LocalBatch | None:
@@ -138,11 +154,14 @@ class FunctionLoop:
                 self._hooks.begin_epoch()
                 self._seed_alike("epoch", self._state.position.epoch)
                 self._begin_own_batches()
+                self._state.scored.watch()
                 yield self._state.position.epoch
                 self._comm.at("the end of an epoch").gather(None)
+                self._same_work.judge(is_epoch_over=True)
                 if not self._epoch.has_drawn:
                     self._hooks.begin_batches()
-                    if self._epoch.has_trained_aside and self.batches and not self._comm.rank:
+                    is_repeated = self._epoch.has_trained_aside and self._comm.size > 1
+                    if is_repeated and self.batches and not self._comm.rank:
                         warn(guards.UNUSED_LOADER)
                 self._end_epoch()
 
@@ -158,7 +177,8 @@ class FunctionLoop:
                     while (local := self._draw()) is None:
                         self._finish_batch()
                 else:
-                    self._state.seed_step(self._comm.rank)
+                    seed_all(step_seed(self.seed, step, self._comm.rank))
+                    self._state.scored.watch()
                     self._begin_own_batches()
                 self._in_step = True
                 yield (step, local.batch) if cycles else step  # type: ignore[union-attr]
@@ -176,6 +196,7 @@ class FunctionLoop:
         self.is_open = False
         self._open.close()
         self._hooks.end_loop()
+        self._state.scored.watch()
         self._seed_alike("after", self._state.position.global_step)
 
     def begin_pass(self) -> object | None:
@@ -220,11 +241,13 @@ class FunctionLoop:
         if token is self._epoch.token:
             self._finish_batch()
             self._epoch.token = None
+            self._state.scored.watch()
             self._seed_alike("batches", self._state.position.epoch)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        self._comm.at("the start of the loop").gather(None)
+        seeds = self._comm.at("the start of the loop").gather(self._own_seeds())[0]
+        self.seeds = self.seeds or seeds
         self.prepared.finish_building()
         self._state.schedule.reduce = self.reports.reduce
         strategy = self.prepared.strategy
@@ -244,17 +267,28 @@ class FunctionLoop:
         finally:
             self.leave()
 
+    def _own_seeds(self) -> Seeds:
+        """The trial's seed, unless the function has seeded torch or its loader itself."""
+        draws = torch.initial_seed()
+        loader = self.prepared.loader
+        for owner in (loader, getattr(loader, "sampler", None)):
+            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                return Seeds(draws, generator.initial_seed())
+        return Seeds(draws, draws)
+
     def _make_batches(self) -> None:
         comm = self._comm
         strategy = self.prepared.strategy
         if self.prepared.loader is None:
-            if strategy.optimizers and comm.size > 1 and not comm.rank:
-                warn(guards.UNUSED_LOADER if self.unit == "epoch" else guards.OWN_BATCHES)
+            is_divided = self.unit == "epoch" or self.has_read_ranks
+            if strategy.optimizers and comm.size > 1 and not is_divided and not comm.rank:
+                warn(guards.OWN_BATCHES)
             return
         source = describe(self.prepared.loader, "training", self.settings, {}, comm.rank, comm.size)
         shard = self.settings.shard_data
-        loader = self.run.training_loader(source, self._state.seed, strategy.models, shard)
-        self.batches = FunctionBatches(loader, self.run, self.reports.counts)
+        assert self.seeds is not None
+        loader = self.run.training_loader(source, self.seeds.order, strategy.models, shard)
+        self.batches = FunctionBatches(loader, self.run, self.reports.counts, self.seed)
 
     def _begin_own_batches(self) -> None:
         if self.batches is None:
@@ -268,6 +302,7 @@ class FunctionLoop:
         assert self.batches is not None
         self.is_evaluating = False
         self.reads_whole = False
+        self._state.scored.rest()
         return self.batches.next(is_step=self._cycles or self.unit == "epoch")
 
     def _finish_batch(self) -> None:
@@ -298,7 +333,7 @@ class FunctionLoop:
 
     def _seed_alike(self, *parts: int | str) -> None:
         """Between steps the ranks draw alike, so that they make the same random decisions."""
-        seed_all(derive_seed(self._state.seed, *parts))
+        seed_all(derive_seed(self.seed, *parts))
 
     def _backward(self, call: Backward) -> None:
         if (batch := self.batch) is not None:
@@ -312,7 +347,12 @@ class FunctionLoop:
             if self.batches or self.unit == "epoch":
                 # Every rank has the same data, so a sum over it must not be added up again.
                 self.gradients.declared = None
+            if self.batches is None:
+                call = self._same_work.measured(call)
         self.gradients.backward(call, batch, self.is_evaluating)
+        if not self.is_evaluating:
+            self._same_work.judge()
+            self._state.scored.watch(in_batch=batch is not None)
 
     def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
         if optimizer in self._optimizers:

@@ -8,7 +8,7 @@ from tune_sgd.checkpoint.encoding import split_config
 from tune_sgd.data.cache import WarmCache
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError, warn
-from tune_sgd.runners.function import frames, guards, section
+from tune_sgd.runners.function import guards, section
 from tune_sgd.runners.function.context import TrialContext
 from tune_sgd.runners.function.loop import FunctionLoop, Hooks, new_run
 from tune_sgd.runners.function.settings import FunctionSettings
@@ -17,6 +17,7 @@ from tune_sgd.runners.paused_thread import JobThread
 from tune_sgd.settings.groups import DataSettings
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy
+from tune_sgd.training import frames
 from tune_sgd.training.results import Moment, ResultBuilder
 from tune_sgd.utils.metrics import NO_METRIC, by_tune_name
 
@@ -43,6 +44,7 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
         code = spec.load_code()
         self._results = ResultBuilder(spec.trial, group.rank)
         self._results.worst = settings.worst or {}
+        self._results.keeps_scored_weights = True
         kind: type[AfterBackwardStrategy] = AfterBackwardStrategy
         if settings.strategy == "fsdp" and group.size > 1:
             # Only here, since the import takes time.
@@ -64,6 +66,7 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
         self._schedulers: guards.UnpreparedSchedulers | None = None
         if saved is not None:
             section.load_values(self._loop.prepared, saved)
+            self._loop.seeds = section.saved_seeds(saved, self._given_config)
         self._train = code["train"]
         self._trial = TrialContext._of(self._loop, cache, spec.trial.folder)
 
@@ -139,6 +142,7 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
                 self._train(self.config, self._trial)
         finally:
             self._loop.leave()
+            self.run.state.scored.rest()
         if not self._loop.prepared.is_built:
             self.run.comm.at("the function's return").gather(None)
             self._loop.prepared.finish_building()

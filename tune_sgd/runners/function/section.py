@@ -6,7 +6,7 @@ from typing import Any
 from tune_sgd.checkpoint.encoding import decode, encode
 from tune_sgd.checkpoint.file import SavedConfig
 from tune_sgd.errors import CheckpointError, warn
-from tune_sgd.runners.function.loop import FunctionLoop
+from tune_sgd.runners.function.loop import FunctionLoop, Seeds
 from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.runners.function.variables import Variables
 from tune_sgd.strategies.clipping import parameters_of
@@ -29,6 +29,9 @@ class FunctionSection:
         self._built = [_checksums(state) for state in self._extras()[1]]
         #: As `_built`, under the config of a checkpoint that has another.
         self._saved_built = self._built
+        trained = [self._run.strategy.models[index] for index in self._trained()]
+        inference = self._prepared.inference
+        self._run.state.scored.begin(inference or trained, takes_copies=not inference)
         self.variables = Variables(loop.prepared, config)
         #: The extras as this epoch began. The code at its top runs again after a resume inside it.
         self._at_top: _Extras | None = None
@@ -50,6 +53,7 @@ class FunctionSection:
             "extras_at_top": at_top and of_all_ranks(at_top, comm),
             "variables": self.variables.state_dict(loop.in_epoch),
             "was_left": loop.was_left,
+            "seeds": loop.seeds and tuple(loop.seeds),
             "counts": [rank[:2] for rank in ranks],
         }
         checkpoint = self._section.state_dict(wanted, own)
@@ -71,6 +75,7 @@ class FunctionSection:
         models = [next(trained) if each is None else each for each in saved["modules"]]
         self._section.load_state_dict({**checkpoint, "models": models}, loop.has_data_per_rank)
         self._run.strategy.is_unsynced = False
+        self._run.state.scored.load(checkpoint.get("inference", []))
         if (checkpoint["config"], checkpoint["config_omitted"]) != self._config:
             self._saved_built = saved["built_others"]
         self._load_extras(of_this_rank(saved["extras"], comm))
@@ -115,8 +120,12 @@ class FunctionSection:
         checkpoint["models"] = [models[index] for index in trained]
         checkpoint["model_attributes"] = [checkpoint["model_attributes"][i] for i in trained]
         originals = [strategy.models[index] for index in trained]
-        checkpoint["inference"] = strategy.states_of_copies(self._prepared.inference, originals)
-        if checkpoint["inference"]:
+        inference = strategy.states_of_copies(self._prepared.inference, originals)
+        scored = self._run.state.scored.instead_of(
+            self._prepared.inference or originals, inference or checkpoint["models"]
+        )
+        checkpoint["inference"] = scored or inference
+        if inference:
             checkpoint["model_attributes"] = []
         checkpoint["changed_buffers"] = [
             f"{trained.index(int(owner))}:{name}"
@@ -171,6 +180,13 @@ def load_values(prepared: Prepared, checkpoint: Mapping[str, Any]) -> None:
     if len(extras) not in (1, prepared.comm.size) and not prepared.comm.rank:
         warn("trial.state differed by rank, and the worker count has changed. All get rank 0's.")
     _load_values(prepared.values, of_this_rank(extras, prepared.comm)[0])
+
+
+def saved_seeds(checkpoint: Mapping[str, Any], config: SavedConfig) -> Seeds | None:
+    """None under another config, where the function may seed itself with a mutated seed."""
+    if not (seeds := checkpoint[FIELD].get("seeds")):
+        return Seeds(checkpoint["seed"], checkpoint["seed"])
+    return Seeds(*seeds) if (checkpoint["config"], checkpoint["config_omitted"]) == config else None
 
 
 def _load_values(values: dict[str, Any], saved: Any) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from tune_sgd.checkpoint.plain_values import Changes, Marks, PlainValues, Scene
-from tune_sgd.runners.function import frames
 from tune_sgd.runners.function.prepared import Prepared
+from tune_sgd.training import frames
 from tune_sgd.training.rank_values import hash_of, join_ranks, own_changes, scene_of, warn_of_gaps
 from tune_sgd.utils.configs import Path
 

@@ -11,7 +11,7 @@ from tune_sgd.data.loader import ShardedLoader
 from tune_sgd.data.splitting import Cursor
 from tune_sgd.data.whole import whole_loader
 from tune_sgd.errors import SettingsError
-from tune_sgd.runners.operator.operator import TrainingOperator, overridden_hooks
+from tune_sgd.runners.operator.operator import TrainingOperator, inference_models, overridden_hooks
 from tune_sgd.runners.operator.steps import (
     Steps,
     TrainingSteps,
@@ -71,6 +71,7 @@ class OperatorLoop:
         state = self.state
         strategy = self._strategy
         strategy.follow_optimizers()
+        state.scored.end()
         self._weights.begin_training()
         kind = TrainingSteps if state.virtual is None else VirtualTrainingSteps
         steps = kind(state, self.train_loader, self._weights, num_steps)
@@ -137,7 +138,7 @@ class OperatorLoop:
         if self.validation_loader is not None:
             facts["val_samples"] = 0
             if not results.diverged:
-                scores = self.validate(validation_steps, {})
+                scores = self._validate_as_trial(validation_steps)
                 facts |= {key: scores.pop(key) for key in ("val_samples", "time_val_s")}
                 results.judge(True, scores)
                 metrics |= scores
@@ -146,6 +147,28 @@ class OperatorLoop:
                 with health.zeroed_weights(self._strategy.models):
                     self.validate(validation_steps, {})
         return results.build(metrics, facts) | facts
+
+    def watch_scored_weights(self) -> bool:
+        """False with the default validation, which scores the very weights that are saved."""
+        operator = self.operator
+        if not {"validate", "validate_batch"} & overridden_hooks(type(operator)):
+            return False
+        models = inference_models(operator)
+        self.state.scored.begin(models, takes_copies=models == operator.models)
+        return True
+
+    def _validate_as_trial(self, num_steps: int | None) -> dict[str, Any]:
+        """As `validate`, and keeps the weights that an operator has swapped in for it."""
+        if not self.watch_scored_weights():
+            return self.validate(num_steps, {})
+        scored = self.state.scored
+        scored.watch()
+        try:
+            scores = self.validate(num_steps, {})
+        finally:
+            scored.rest()
+        scored.note_metrics(scores, self._results.required)
+        return scores
 
     def _skip_training(self, num_steps: int | None) -> Result:
         """Advances the counters as training would, so that stop conditions are still met."""

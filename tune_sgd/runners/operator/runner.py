@@ -65,7 +65,7 @@ class OperatorRunner(Runner[OperatorSettings]):
         self.loop = self._build(code, spec.seed if state is None else state["seed"])
         self.strategy = self.loop.state.strategy
         if state is not None:
-            _load(self.loop, state)
+            _load(self.loop, state, bool(spec.trial.id))
 
     def iterate(self) -> dict[str, Any]:
         settings = self._spec.settings
@@ -74,9 +74,13 @@ class OperatorRunner(Runner[OperatorSettings]):
     def state_dict(self, wanted: bool) -> dict[str, Any] | None:
         state = self.loop.state.state_dict(wanted, self.loop.operator.state_dict())
         inference = self._inference_weights(wanted)
-        if state is not None and inference:
+        if state is None:
+            return None
+        if inference:
             state["model_attributes"] = []
-        return state and state | {"inference": inference}
+        models = inference_models(self.loop.operator)
+        scored = self.loop.state.scored.instead_of(models, inference or state["models"])
+        return state | {"inference": scored or inference}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """If loading fails, the run stays as it was."""
@@ -96,7 +100,7 @@ class OperatorRunner(Runner[OperatorSettings]):
                 # The run may have changed them.
                 self._data = cached_data(self._cache, self._spec, code, self.comm)
             loop = self._build(code, state["seed"])
-        _load(loop, state)
+        _load(loop, state, bool(self._spec.trial.id))
         if loop is not self.loop:
             self.detach()
             self.loop = loop
@@ -262,7 +266,7 @@ def _warn_of_untrained_loss(operator: TrainingOperator) -> None:
         )
 
 
-def _load(loop: OperatorLoop, state: Mapping[str, Any]) -> None:
+def _load(loop: OperatorLoop, state: Mapping[str, Any], is_trial: bool) -> None:
     name = type(loop.operator).__name__
 
     def load_operator() -> None:
@@ -287,3 +291,7 @@ def _load(loop: OperatorLoop, state: Mapping[str, Any]) -> None:
     per_rank = loop.train_loader.per_rank
     loop.state.load_state_dict(state, per_rank, load_operator if has_state else None)
     loop.train_loader.close_epoch()
+    loop.state.scored.end()
+    # Tune may save a restored trial before it has trained.
+    if is_trial and state.get("inference") and loop.watch_scored_weights():
+        loop.state.scored.load(state["inference"])

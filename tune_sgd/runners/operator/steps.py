@@ -243,12 +243,16 @@ class ValidationSteps(Steps):
     def _rewind(self) -> None:
         self._batches = enumerate(itertools.islice(self._loader.read(0, Cursor()), self._num_steps))
         self._is_used_up = False
+        self._has_begun = False
         self.batches = 0
         self.samples = 0
         #: Of the current batch, the parts that are left, each with its place and its rank.
         self._parts: collections.deque[tuple[int, int, LocalBatch]] = collections.deque()
 
     def __next__(self) -> Any:
+        if not self._has_begun:
+            self._has_begun = True
+            self._state.scored.begin_validation()
         while not self._parts:
             with self._strategy.timeline.span("data"), self._strategy.precision.autocast(False):
                 batch_idx, local = next(self._batches, (0, None))
