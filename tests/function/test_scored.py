@@ -43,7 +43,8 @@ def scoring(how):
         for _ in trial.epochs(3):
             early = loss_of(model) if how == "first" else None
             one_epoch(model, optimizer, loader)
-            other[0].bias.data.lerp_(model[0].bias, 0.5)
+            if how == "copy":
+                other[0].bias.data.lerp_(model[0].bias, 0.5)
             trial.report(val_loss=early or SCORES[how](model, other, validation))
 
     return train

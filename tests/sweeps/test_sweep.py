@@ -164,6 +164,24 @@ def test_what_is_kept_and_what_a_second_call_does(small_ray, tmp_path, capsys):
     assert kept() == ["1:2"]
 
 
+def test_a_sweep_whose_data_file_has_changed_says_so(small_ray, tmp_path):
+    data = tmp_path / "rows.txt"
+
+    def train(config, trial):
+        rows = trial.prepare_eval(torch.utils.data.DataLoader([float(data.read_text())]))
+        for _ in trial.epochs():
+            trial.report(val_loss=next(iter(rows)).item())
+
+    call = {"path": tmp_path / "sweep", "metric": "val_loss", "progress": False}
+    data.write_text("1")
+    sweep(quick(train), max_iterations=1, **call)
+    data.write_text("2")
+    with pytest.raises(SettingsError, match=r"rows.txt changed.*force_resume=True"):
+        sweep(quick(train), max_iterations=1, **call)
+    sweep(quick(train), max_iterations=2, force_resume=True, **call)
+    assert sweep(quick(train), max_iterations=2, **call).history["val_loss"].tolist() == [1, 2]
+
+
 @pytest.mark.parametrize("kind", ["optuna", "generator"])
 def test_an_extended_search_goes_on_as_an_unbroken_one(small_ray, tmp_path, kind):
     import optuna

@@ -27,12 +27,12 @@ def compacted(batch: Any) -> Any:
 
 
 def first_tensor(batch: Any) -> torch.Tensor | None:
-    return next((leaf for leaf in _leaves(batch) if isinstance(leaf, torch.Tensor)), None)
+    return next((leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor)), None)
 
 
 def count_samples(batch: Any) -> int:
     """The length of the batch's first tensor."""
-    for leaf in _leaves(batch):
+    for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim:
             return len(leaf)
     raise SettingsError(
@@ -66,7 +66,7 @@ def slice_batch(batch: Any, part: range, size: int, top: bool = True) -> Any:
 def fingerprint(sample: Any) -> int:
     """A checksum that tells whether two ranks read the same sample."""
     checksum = 0
-    for leaf in _leaves(sample):
+    for leaf in leaves(sample):
         if isinstance(leaf, torch.Tensor) and not leaf.is_sparse:
             leaf = leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
         if isinstance(leaf, np.ndarray) and leaf.dtype != object:
@@ -120,9 +120,9 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> Iterator[Any]:
     if _is_container(value):
         for child in _children(value):
-            yield from _leaves(child)
+            yield from leaves(child)
     else:
         yield value

@@ -1,6 +1,7 @@
 """`ShardedLoader`: this rank's part of each global batch, checked against the other ranks'."""
 
 import dataclasses
+import functools
 import itertools
 import zlib
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ from torch.utils.data import RandomSampler, TensorDataset
 
 from tune_sgd.data.creation import Data
 from tune_sgd.data.datasets import is_data
+from tune_sgd.data.fingerprints import SEED_THE_SPLIT, Fingerprint, difference, fingerprint_of
 from tune_sgd.data.indexed import IndexedReader
 from tune_sgd.data.order import repeatable_order
 from tune_sgd.data.ray_rows import RayRows
@@ -70,6 +72,10 @@ class ShardedLoader:
         sizes = self._compare_ranks(comm)
         #: The global batch. None if the user's batch sampler or dataset decides.
         self.batch_size = sum(sizes) if self.per_rank and all(sizes) else source.batch_size
+
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint_of(self.source)
 
     def read(self, epoch: int, cursor: Cursor) -> Iterator[LocalBatch]:
         return self._reader.read(self._seed, epoch, cursor)
@@ -180,7 +186,17 @@ class ShardedLoader:
                 f"{[length for _, length, _ in ranks]}, or other sampling). Load the whole data "
                 "on every rank, or set shard_data=False if it is already per rank."
             )
+        if not self.per_rank and comm.size > 1:
+            self._compare_samples(comm)
         return [size for size, _, _ in ranks]
+
+    def _compare_samples(self, comm: Communicator) -> None:
+        first, *others = comm.gather(self.fingerprint)
+        for name in filter(None, (difference(first, other) for other in others)):
+            raise SettingsError(
+                f"The ranks have different {self.source.role} data, in `{name}`. {SEED_THE_SPLIT} "
+                "If the data is meant to be per rank, set shard_data=False."
+            )
 
 
 def loader_for(

@@ -123,6 +123,9 @@ class LightningFit(Fit[LightningSettings]):
             "has_rewound": self._has_rewound,
         }
 
+    def reloads_data(self) -> bool:
+        return bool(self._trainer.reload_dataloaders_every_n_epochs)
+
     def export(self, folder: Path) -> None:
         with replaced(self, "_is_exporting", True):
             self._trainer.save_checkpoint(folder / checkpoint.FILE, weights_only=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -130,7 +131,10 @@ class Replica:
         if is_sharded != self._was_sharded:
             keep_freed_memory(is_sharded)
             self._was_sharded = is_sharded
-        self.runner.set_up(spec, None if saved is None else self._read(saved))
+        state = None if saved is None else self._read(saved)
+        notes_files = spec.trial.notes_files and not self.runner.comm.rank
+        with self.runner.files.recording() if notes_files else contextlib.nullcontext():
+            self.runner.set_up(spec, state)
 
     def load(self, saved: Saved | InSpool) -> None:
         self.runner.load_state_dict(self._read(saved))

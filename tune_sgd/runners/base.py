@@ -16,6 +16,7 @@ from tune_sgd.strategies.base import Strategy
 from tune_sgd.strategies.fsdp import saving
 from tune_sgd.training.inexact import inexact_layer
 from tune_sgd.utils.files import SeenFile
+from tune_sgd.utils.read_files import ReadFiles
 from tune_sgd.utils.serialization import Serialized
 from tune_sgd.utils.timeline import Timeline
 
@@ -35,6 +36,7 @@ class Runner(abc.ABC, Generic[_S]):
 
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm
+        self.files = ReadFiles()
         #: The current run's strategy, if the runner exchanges gradients through one.
         self.strategy: Strategy | None = None
         on_gpu = comm.device.type == "cuda"
@@ -132,6 +134,10 @@ class Runner(abc.ABC, Generic[_S]):
             )
         file.require(state, ours)
         return state
+
+    def files_read(self) -> dict[str, str]:
+        """The checksums of the files that the user's code has read as its runs were built."""
+        return self.files.checksums()
 
     def call_function(self, function: Serialized) -> bytes:
         # Pickled here: Ray would take a returned generator for several results.

@@ -20,6 +20,9 @@ class TrialInfo:
     folder: str = "."
     #: The keys that every result must have, or Tune ends the sweep. Each has its mode, if known.
     metrics: Mapping[str, str | None] = field(default_factory=dict)
+    #: Set by `sweep`: whether to note the files that are read, and if it has `force_resume`.
+    notes_files: bool = False
+    accepts_other_data: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,6 +37,7 @@ def with_defaults(
     metric: str,
     mode: str,
     max_iterations: int | None,
+    force_resume: bool = False,
 ) -> type[PoolTrainable]:
     """A subclass with the settings that `sweep` prefers, and with the sweep's goal."""
     # Before the run makes its staging folder, also for a trainable that `as_trainable` never saw.
@@ -48,6 +49,7 @@ def with_defaults(
     bound = SettingsSource(trainable._settings_class, values)
     goal = goal_of_sweep(scheduler, metric, mode, max_iterations)
     attributes = {"_bound": bound, "_bound_goal": goal, "__module__": __name__}
+    attributes["_is_forced"] = force_resume
     # Tune registers a class by its name, so a sweep with another goal must not share it.
-    name = f"{trainable.__name__}_{zlib.crc32(repr(goal).encode()):08x}"
+    name = f"{trainable.__name__}_{zlib.crc32(repr((goal, force_resume)).encode()):08x}"
     return type(name, (trainable, _FailsAtFirstCall), attributes)

@@ -69,7 +69,12 @@ def _run(study: Study, recorder: Recorder, **options: Any) -> None:
     """Calls `tune.run`, and says in the sweep's own words why it has ended too soon."""
     plan = study.plan
     bound = with_defaults(
-        plan.trainable, plan.scheduler, plan.metric, plan.mode, plan.max_iterations
+        plan.trainable,
+        plan.scheduler,
+        plan.metric,
+        plan.mode,
+        plan.max_iterations,
+        plan.force_resume,
     )
     deadline = time.monotonic() + (options["time_budget_s"] or math.inf)
     try:

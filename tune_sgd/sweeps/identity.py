@@ -1,5 +1,6 @@
 """What makes a second call the same sweep, and the differences if it is not."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -10,8 +11,10 @@ from ray.tune.search.sample import Categorical, Domain, Function
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.storage import history
+from tune_sgd.storage.ledger import Ledger
 from tune_sgd.sweeps.arguments import Plan
 from tune_sgd.trial.checksums import checksum, differ
+from tune_sgd.utils.read_files import RECORD_FILE, checksum_of
 
 #: Finds the checksums in the text of a value of the space.
 _SAMPLER = re.compile(r"(?<=sample_from\(function )([^)]+)")
@@ -52,6 +55,26 @@ def check_same(old: Mapping[str, Any], new: Mapping[str, Any], force: bool, path
             "pass force_resume=True. Otherwise give a new path. Data or weights that the script "
             "draws at random change with each run, unless it seeds them."
         )
+
+
+def check_files(ledger: Ledger, force: bool, path: Path) -> dict[str, Any]:
+    """Raises if a file that the trials read has changed. Returns what to add to `about`."""
+    known: dict[str, str] = {}
+    for trial in ledger.trials.values():
+        with contextlib.suppress(OSError, ValueError):  # Its checkpoints may be gone.
+            known |= json.loads((path / trial.id / str(trial.checkpoint) / RECORD_FILE).read_text())
+    known |= ledger.about.get("files", {})
+    inputs = [name for name in known if not Path(name).is_relative_to(path)]
+    # A file that is not here has been moved, or is on another machine.
+    now = {name: checksum_of(name) or known[name] for name in inputs}
+    changed = [name for name in inputs if now[name] != known[name]]
+    if changed and not force:
+        raise SettingsError(
+            f"The data is not what the sweep in {path} began with: {', '.join(changed[:3])} "
+            "changed. If the earlier results still compare, pass force_resume=True. Otherwise "
+            "give a new path."
+        )
+    return {"files": now} if now else {}
 
 
 def is_random(space: Any) -> bool:

@@ -48,6 +48,7 @@ class Study:
         about = identity.about(plan)
         if store.ledger.has_results:
             identity.check_same(store.ledger.about, about, plan.force_resume, store.path)
+            about |= identity.check_files(store.ledger, plan.force_resume, store.path)
         else:
             store.clear()
         self.retention = Retention(store, plan.metric, plan.mode, plan.keep)

@@ -16,12 +16,13 @@ from tune_sgd.data.position import Position
 from tune_sgd.errors import CheckpointError
 from tune_sgd.strategies.base import Strategy
 from tune_sgd.training import optimizer_state
+from tune_sgd.training.evaluation_watcher import EvaluationWatcher
+from tune_sgd.training.known_data import KnownData
 from tune_sgd.training.modes import Modes
 from tune_sgd.training.module_values import ModuleValues
 from tune_sgd.training.optimizer_state import GroupNames, has_own_layout, is_stock
 from tune_sgd.training.results import Moment, Result, ResultBuilder, Work, facts
 from tune_sgd.training.schedule import Schedule, by_place
-from tune_sgd.training.scored import ScoredWeights
 from tune_sgd.utils import dtensors
 from tune_sgd.utils.seeding import seed_all, step_seed
 
@@ -43,7 +44,8 @@ class TrainState:
         self.schedulers: list[Any] = []
         self.seed = seed
         self.position = Position()
-        self.scored = ScoredWeights(strategy)
+        self.data = KnownData()
+        self.scored = EvaluationWatcher(strategy)
         self._config = config
 
     def finish_building(
@@ -116,6 +118,7 @@ class TrainState:
             },
             "modes": self.modes.changed(),
             "module_values": module_values,
+            "data": self.data.state_dict(),
         }
         results = self.results
         return common_fields(models, self.seed, self._config, results.diverged, results.keys) | {
@@ -146,6 +149,9 @@ class TrainState:
         strategy = self.strategy
         learned = state.get("learned", {})
         changed = state.get("changed_buffers", ())
+        same_config = self._config == (state["config"], state["config_omitted"])
+        # A value that the checkpoint omits, such as a class, may have been mutated.
+        self.data.check(learned.get("data", ()), same_config and not self._config[1])
         check_weights(strategy.models, state["models"], changed)
         if state["optimizer_classes"] != self._classes():
             raise CheckpointError(
@@ -164,7 +170,7 @@ class TrainState:
         with optimizer_state.keeping_options(strategy.optimizers):
             fitted = [optimizer_state.fitted(*each) for each in self._with_saved_optimizers(state)]
             strategy.load_optimizer_states(fitted)
-        self._load_learned(learned, self._config == (state["config"], state["config_omitted"]))
+        self._load_learned(learned, same_config)
         if state["scaler"]:
             strategy.precision.scaler.load_state_dict(state["scaler"])
         cursors = strategy.comm.size if data_per_rank else 1

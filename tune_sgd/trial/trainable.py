@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import json
 import os
 import tempfile
 import time
@@ -46,6 +47,7 @@ from tune_sgd.trial import resources
 from tune_sgd.trial.naming import checksums_for, name_for
 from tune_sgd.trial.stored_checkpoints import whole_or_earlier
 from tune_sgd.utils.files import CHECKPOINT_FILE, retrying, sync
+from tune_sgd.utils.read_files import RECORD_FILE
 
 if TYPE_CHECKING:
     from tune_sgd.runners.base import Runner
@@ -62,6 +64,7 @@ class PoolTrainable(Trainable):
     _checksums: ClassVar[dict[str, str]] = {}
     #: Bound by `sweep`. Under plain Tune, the goal comes with the trial's storage.
     _bound_goal: ClassVar[TrialGoal | None] = None
+    _is_forced: ClassVar[bool] = False
     #: For a trainable that is built by hand. Under Tune, replicas are actors in its reservation.
     _launcher_class: ClassVar[type[Launcher]] = RayLauncher
 
@@ -69,6 +72,7 @@ class PoolTrainable(Trainable):
     _growth: Growth
     _history: HistoryWriter | None = None
     _working_dir: str | None = None
+    _files_read: dict[str, str] | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -132,6 +136,7 @@ class PoolTrainable(Trainable):
         spec = dataclasses.replace(spec, trial=self._trial_facts())
         launcher = self._new_launcher(spec, config)
         self._end_history()
+        self._files_read = None
         if not launcher.settings.num_workers:
             check_pipelines()
         if self._session is not None and _can_keep(self._session, spec, launcher.settings):
@@ -196,7 +201,12 @@ class PoolTrainable(Trainable):
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         """Writes checkpoint.pt. Tune calls it."""
         # `save` waits for the disk, once the file is where it will stay.
-        self._live_session().save(Path(checkpoint_dir, CHECKPOINT_FILE), durable=False)
+        session = self._live_session()
+        session.save(Path(checkpoint_dir, CHECKPOINT_FILE), durable=False)
+        if self._files_read is None and session.spec.trial.notes_files:
+            self._files_read = session.read(lambda runner: runner.files_read())[0]
+        if self._files_read:
+            Path(checkpoint_dir, RECORD_FILE).write_text(json.dumps(self._files_read))
         if self._history is not None:
             self._history.mark(checkpoint_dir)
 
@@ -245,7 +255,13 @@ class PoolTrainable(Trainable):
     def _trial_facts(self) -> TrialInfo:
         storage = storage_of(self)
         folder = storage.path if storage and storage.filesystem.type_name == "local" else None
-        return TrialInfo(self.trial_id, folder or self.logdir, self._goal().metrics)
+        return TrialInfo(
+            self.trial_id,
+            folder or self.logdir,
+            self._goal().metrics,
+            notes_files=self._bound_goal is not None,
+            accepts_other_data=self._is_forced,
+        )
 
     def _goal(self) -> TrialGoal:
         storage = storage_of(self)

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import random
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers as tf
 from tests import toys
 from tests.frameworks.huggingface import recipes
 from tests.trials import assert_resumed_equals_unbroken
+from tune_sgd import CheckpointError
 
 pytestmark = pytest.mark.frameworks
 
@@ -136,3 +138,14 @@ def test_one_evaluation_batch_that_is_not_finite_is_not_passed_over(trials):
     (row,) = trials.start(recipes.spec(creator)).rows(1)
     assert math.isnan(row["eval_loss"])
     assert not row["diverged"]
+
+
+def test_a_split_with_no_seed_is_refused(trials):
+    def creator(config):
+        rows = random.Random().sample(recipes.TRAIN, 24)
+        return recipes.build_trainer(config, train_dataset=rows)
+
+    spec = recipes.spec(creator, workers=0)
+    trials.start(spec).rows(1)
+    with pytest.raises(CheckpointError, match="data has changed"):
+        trials.start(spec, trials.save())

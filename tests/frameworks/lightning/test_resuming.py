@@ -4,15 +4,17 @@ import math
 import os
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import callbacks
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from tests import toys
 from tests.frameworks.lightning import recipes
 from tests.frameworks.lightning.recipes import Classifier
 from tests.trials import assert_resumed_equals_unbroken
+from tune_sgd import CheckpointError
 from tune_sgd.utils.metrics import NOTHING_NEW
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore")]
@@ -205,3 +207,14 @@ def test_a_key_that_was_not_logged_again_is_not_repeated(trials):
     rows = trials.start(recipes.spec(trainer=trainer)).rows()
     seen = [row.get("train_seen", math.nan) for row in rows]
     assert seen == pytest.approx([math.nan, math.nan, 41, math.nan, 41, math.nan, 41], nan_ok=True)
+
+
+def test_a_split_with_no_seed_is_refused(trials):
+    def data(config):
+        order = np.random.default_rng().permutation(41).tolist()
+        return [DataLoader(Subset(recipes.TRAIN, part), 10) for part in (order[:30], order[30:])]
+
+    spec = recipes.spec(data=lambda config: tuple(data(config)), workers=0)
+    trials.start(spec).rows(1)
+    with pytest.raises(CheckpointError, match="data has changed"):
+        trials.start(spec, trials.save())

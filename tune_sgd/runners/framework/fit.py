@@ -138,9 +138,15 @@ class Fit(LockstepCall[_S]):
         self.state.schedule.reduce = lambda score: comm.gather(plain(score))[0]
         self._section = CheckpointSection(self.field, self.state)
 
+    def reloads_data(self) -> bool:
+        """Whether later epochs may have other data, so that a restore cannot compare it."""
+        return False
+
     def begin(self, roots: Roots, others: Iterable[Any]) -> None:
         """Collective. Loads the checkpoint, and waits for the first iteration. See `Attributes`."""
         self.attributes = Attributes(self.state, roots, others)
+        if not self.reloads_data():
+            self.state.data.note(self.run.loaders, self.comm, self.spec.trial)
         if self.saved is not None:
             own = self.saved[self.field]
             self.attributes.remembered = copy.deepcopy(own.get("remembered", {}))

@@ -183,6 +183,8 @@ class FunctionLoop:
                 self._in_step = True
                 yield (step, local.batch) if cycles else step  # type: ignore[union-attr]
                 self._end_step()
+                if not step:
+                    self._warn_of_undivided_batches()
 
     def leave(self) -> None:
         """Ends the loop. It waits for no rank, since only this one may have had an error."""
@@ -280,15 +282,17 @@ class FunctionLoop:
         comm = self._comm
         strategy = self.prepared.strategy
         if self.prepared.loader is None:
-            is_divided = self.unit == "epoch" or self.has_read_ranks
-            if strategy.optimizers and comm.size > 1 and not is_divided and not comm.rank:
-                warn(guards.OWN_BATCHES)
             return
         source = describe(self.prepared.loader, "training", self.settings, {}, comm.rank, comm.size)
         shard = self.settings.shard_data
         assert self.seeds is not None
         loader = self.run.training_loader(source, self.seeds.order, strategy.models, shard)
         self.batches = FunctionBatches(loader, self.run, self.reports.counts, self.seed)
+
+    def _warn_of_undivided_batches(self) -> None:
+        is_shared = self._comm.size > 1 and bool(self.prepared.strategy.optimizers)
+        if is_shared and not (self.batches or self.has_read_ranks or self._comm.rank):
+            warn(guards.OWN_BATCHES)
 
     def _begin_own_batches(self) -> None:
         if self.batches is None:

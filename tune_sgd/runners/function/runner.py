@@ -94,6 +94,7 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
         settings = self.spec.settings
         for loader in self.run.loaders:
             loader.check_growth(settings.max_workers, settings.num_workers)
+        self.run.state.data.note(self.run.loaders, self.run.comm, self.spec.trial)
         self._schedulers = guards.UnpreparedSchedulers(self._loop.prepared)
         self._section = section.FunctionSection(self._loop, self._given_config)
         if self.saved is not None:

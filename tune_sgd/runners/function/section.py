@@ -59,6 +59,9 @@ class FunctionSection:
         checkpoint = self._section.state_dict(wanted, own)
         if checkpoint is not None:
             self._set_untrained_aside(checkpoint)
+            if self._prepared.values and "data" in (learned := checkpoint[FIELD]["learned"]):
+                # A resumed function may build its data from `trial.state`.
+                learned["data"] = [*learned["data"], *self._run.state.data.as_it_is_now()]
         return checkpoint
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:

@@ -221,6 +221,7 @@ class OperatorRunner(Runner[OperatorSettings]):
         train, validation = make_loaders(self._data, settings, options, comm, seed, least, virtual)
         for loader in filter(None, (train, validation)):
             loader.check_growth(settings.max_workers, settings.num_workers)
+        state.data.note(filter(None, (train, validation)), comm, self._spec.trial)
         is_synced = settings.sync_batch_norm and strategy.buffers.has_batch_norm
         if virtual and (is_synced or SyncBatchNorms(strategy.models)):
             raise SettingsError(

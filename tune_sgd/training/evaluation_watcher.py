@@ -1,4 +1,4 @@
-"""`ScoredWeights`: the weights that gave the latest score, which a checkpoint's may not be.
+"""`EvaluationWatcher`: keeps the weights of the latest score, which a checkpoint's may not be.
 
 A loop may evaluate before it trains, or swap a moving average in and out. Whether it will cannot be
 known in advance, so the trained weights are copied at each evaluation.
@@ -36,7 +36,7 @@ class _Evaluation(NamedTuple):
     is_of_copy: bool
 
 
-class ScoredWeights:
+class EvaluationWatcher:
     """Sees an evaluation by the models' calls without gradients. It does nothing until `begin`."""
 
     def __init__(self, strategy: Strategy) -> None:
