@@ -45,6 +45,12 @@ def global_batches(run):
     return [list(itertools.chain(*step)) for step in zip(*ranks, strict=True)]
 
 
+def go_on(run, earlier):
+    """Restores, and forgets the samples that the earlier run's operators had noted."""
+    run.load_state_dict(earlier.state_dict())
+    run.apply_all_operators(lambda operator: operator.seen.clear())
+
+
 @pytest.fixture
 def record(trainer):
     def make(data, num_workers=2, **settings):
@@ -184,7 +190,7 @@ def test_a_restore_in_an_epoch_skips_and_repeats_nothing(record, data, num_worke
     first = record(data, batch_size=4)
     first.train(3)
     second = record(data, num_workers, batch_size=batch_size)
-    second.load_state_dict(first.state_dict())
+    go_on(second, first)
     assert second.train()["batch_size"] == batch_size
     rest = global_batches(second)
     assert sorted(itertools.chain(*global_batches(first), *rest)) == list(range(23))
@@ -202,7 +208,7 @@ def test_data_per_rank_resumes_on_each_rank(record):
 
     first, second, other = (record(own, n, shard_data=False) for n in (2, 2, 3))
     first.train(4)
-    second.load_state_dict(first.state_dict())
+    go_on(second, first)
     assert second.train()["epoch"] == 1
     assert global_batches(second) == [[108]]
     other.load_state_dict(first.state_dict())
