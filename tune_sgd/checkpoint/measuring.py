@@ -16,7 +16,6 @@ from tune_sgd.checkpoint.attributes import GENERATORS, digest
 from tune_sgd.checkpoint.encoding import encode
 from tune_sgd.checkpoint.stateful import state_if_any
 from tune_sgd.errors import CheckpointError
-from tune_sgd.utils import dtensors
 
 #: The most bytes of a value that is saved. Copies of weights do not count.
 MOST_BYTES = 1 << 20
@@ -116,9 +115,11 @@ def _is_own_array(value: Any, weights: Weights) -> bool:
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    is_stock = type(tensor) in (torch.Tensor, nn.Parameter) and not dtensors.is_sharded(tensor)
+    # First, since a parameter that sharding has replaced refuses any use.
+    if type(tensor) not in (torch.Tensor, nn.Parameter):
+        return False
     is_special = tensor.is_meta or tensor.is_quantized or tensor.is_nested
-    return is_stock and tensor.layout == torch.strided and not is_special
+    return tensor.layout == torch.strided and not is_special
 
 
 def _sample(part: Any) -> Any:

@@ -164,7 +164,7 @@ class PlainValues:
         new_bytes = size.size + (0 if isinstance(value, dict) else size.copies)
         if size.size <= MOST_BYTES if is_state else new_bytes <= _MOST_NEW_BYTES:
             return "fill" if is_original else "set"
-        is_activation = isinstance(value, torch.Tensor) and value.grad_fn is not None
+        is_activation = type(value) is torch.Tensor and value.grad_fn is not None
         was_plain = path in self.start and self.start[path] != size.mark
         is_lost = was_plain or (is_state and size.size < math.inf)
         is_code = callable(value) and not isinstance(value, nn.Module)
