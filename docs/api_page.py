@@ -27,7 +27,7 @@ value, is both a `SettingsError` and a `ReplicaError`.
    :depth: 1
 """
 NAMES = """
-    sweep init as_trainable TrialContext PyTorchTrainer PyTorchTrainable TrainingOperator
+    sweep check init as_trainable TrialContext PyTorchTrainer PyTorchTrainable TrainingOperator
     lightning.as_trainable huggingface.as_trainable PopulationBasedTraining DistributedSGD
     load_experiment Experiment load_model loggers
     TuneSGDError SettingsError ReplicaError CheckpointError

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tune_sgd.pool.start_ray import init
     from tune_sgd.runners.function.context import TrialContext
     from tune_sgd.runners.operator.operator import TrainingOperator
+    from tune_sgd.sweeps.checking import check
     from tune_sgd.sweeps.front import sweep
     from tune_sgd.trainer import PyTorchTrainer
     from tune_sgd.trial.function import as_trainable
@@ -25,7 +26,7 @@ __version__ = "0.1.0"
 __all__ = ["CheckpointError", "ReplicaError", "SettingsError", "TuneSGDError"]
 __all__ += ["DistributedSGD", "PyTorchTrainable", "PyTorchTrainer", "TrainingOperator"]
 __all__ += ["PopulationBasedTraining", "load_experiment", "load_model", "loggers"]
-__all__ += ["Experiment", "TrialContext", "as_trainable", "init", "sweep"]
+__all__ += ["Experiment", "TrialContext", "as_trainable", "check", "init", "sweep"]
 
 # Imported on first use: torch and ray.tune take seconds, and most processes need only one of them.
 _HOMES = {
@@ -37,6 +38,7 @@ _HOMES = {
     "TrainingOperator": "runners.operator.operator",
     "TrialContext": "runners.function.context",
     "as_trainable": "trial.function",
+    "check": "sweeps.checking",
     "init": "pool.start_ray",
     "load_experiment": "analysis.experiment",
     "load_model": "checkpoint",

@@ -16,6 +16,10 @@ class SettingsError(TuneSGDError, ValueError):
     """A setting, or what a creator returned, cannot be used."""
 
 
+class RefusedError(SettingsError):
+    """The check has found that a sweep would give wrong results."""
+
+
 class CheckpointError(TuneSGDError):
     """A checkpoint cannot be written, read, or loaded into this run."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import io
 import os
@@ -10,6 +11,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from tune_sgd.checks import workers
+from tune_sgd.checks.findings import refuse
+from tune_sgd.checks.rehearser import FailedError
+from tune_sgd.checks.running import run_check
+from tune_sgd.checks.search import Search
 from tune_sgd.errors import SettingsError, warn
 from tune_sgd.pool.base_trainer import BaseTrainer
 from tune_sgd.pool.launchers.base import Launcher
@@ -22,7 +28,7 @@ from tune_sgd.settings.groups import TrainingSettings
 from tune_sgd.settings.sources import NAMESPACE, SettingsSource
 
 if TYPE_CHECKING:
-    from tune_sgd.runners.operator.runner import OperatorRunner  # noqa: F401
+    from tune_sgd.runners.operator.runner import OperatorRunner
     from tune_sgd.trial.pytorch import PyTorchTrainable
 
 Info = Mapping[str, Any] | None
@@ -55,6 +61,8 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
         >>> tune_sgd.load_model(path, creators[0])
         Linear(in_features=4, out_features=1, bias=True)
     """
+
+    _is_checked = False
 
     @method_taking(TrainerSettings)
     def __init__(
@@ -126,6 +134,7 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
         """
         retries = declarations(TrainerSettings)["max_retries"].checked("max_retries", max_retries)
         args = _loop_arguments(num_steps, info)
+        self._check_loss(args[1], retries)
         with progress_bar(self._session.pool, "train"):
             result = self._session.change(lambda r: r.loop.train(*args), retries, fatal=True)[0]
         setup_s = self._session.take_setup_time()
@@ -235,6 +244,22 @@ class PyTorchTrainer(BaseTrainer["OperatorRunner"]):
             return self._session.pool
 
         self._session.move(resized, back=lambda: start_anew(self._new_launcher(before)))
+
+    def _check_loss(self, info: dict[str, Any], retries: int | None) -> None:
+        """Before the first training on parts of batches, rehearses a loss of the user's own."""
+        session = self._session
+        is_split = workers.is_needed(session.spec, session.pool.settings.num_workers)
+        if self._is_checked or not is_split or not session.spec.settings.check:
+            return
+
+        def step(runner: OperatorRunner) -> dict[str, Any]:
+            return runner.loop.train(None, info)
+
+        if not session.read(lambda runner: runner.is_loss_known(), retries)[0]:
+            # If the rehearsal raises, training will raise the same.
+            with contextlib.suppress(FailedError):
+                refuse(run_check(session, ["workers"], Search(), {}, step, retries))
+        self._is_checked = True
 
     def apply_all_workers(self, fn: Callable[[], Any]) -> list[Any]:
         """Calls `fn()` in every replica, and returns the results by rank."""

@@ -149,32 +149,6 @@ def steps_under_no_sync(config, trial):
             one_epoch(model, optimizer, loader)
 
 
-@refused_with(r"reduction=.sum.\).backward.*is a sum over the batch.*loss_weight\('sum'\)")
-def sums_the_loss(config, trial):
-    model, optimizer, loader, _ = parts(config, trial)
-    for _, (inputs, target) in trial.steps(2, loader):
-        functional.cross_entropy(model(inputs), target, reduction="sum").backward()
-        optimizer.step()
-
-
-@refused_with(r"/ 17.*backward.*divided by 17.*loss_weight\('sum'\)")
-def divides_a_sum_by_a_constant(config, trial):
-    model, loader = scripts.classifier(config), DataLoader(toys.points(12, classes=3), 6)
-    model, optimizer, loader = trial.prepare(model, toys.sgd(model, config), loader)
-    for _, (inputs, target) in trial.steps(2, loader):
-        (functional.cross_entropy(model(inputs), target, reduction="sum") / 17).backward()
-        optimizer.step()
-
-
-@refused_with(r"means over.*trial.loss_weight\(n\)")
-def masks_the_loss(config, trial):
-    model, optimizer, loader, _ = parts(config, trial)
-    for _, (inputs, _) in trial.steps(2, loader):
-        mask = inputs[:, :3].abs()
-        ((model(inputs).square() * mask).sum() / mask.sum()).backward()
-        optimizer.step()
-
-
 @refused_with(r"reads the prepared loader ahead")
 def reads_ahead(config, trial):
     model, optimizer, loader, _ = parts(config, trial)

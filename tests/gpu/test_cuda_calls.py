@@ -33,7 +33,7 @@ def test_data_seed_seeds_the_gpu_and_each_trial_frees_its_memory(trainer):
     run = trainer(initialization_hook=pretend_cuda)
     expected = torch.randn(8, 4, generator=torch.Generator().manual_seed(5))
     for seed in (1, 2):
-        settings = {"data_creator": drawn_on_the_gpu, "data_seed": 5, "seed": seed}
+        settings = {"data_creator": drawn_on_the_gpu, "data_seed": 5, "seed": seed, "check": False}
         begin(run, **toys.REGRESSION | settings, num_workers=2).train()
         for drawn in run.apply_all_operators(lambda operator: operator.config["drawn"]):
             assert torch.equal(drawn, expected)

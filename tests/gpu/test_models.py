@@ -36,6 +36,7 @@ def normalized(norm):
 
 
 SYNCED = {
+    "check": False,  # It would not take the stand-in for a BatchNorm.
     "model_creator": normalized(SyncBatchNormOnCpu),
     "initialization_hook": take_it_for_torchs,
     "dataloader_config": toys.IN_ORDER,

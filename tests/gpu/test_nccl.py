@@ -41,7 +41,7 @@ def on_nccl(trainer, tmp_path, monkeypatch):
 
 def test_an_error_on_one_rank_stalls_no_other(on_nccl, tmp_path):
     # A pool that waited for this timeout would outlast the test's own limit.
-    run = on_nccl(timeout_s=1000, **with_faults(tmp_path, ("validate", 0, 1, "raise")))
+    run = on_nccl(timeout_s=1000, check=False, **with_faults(tmp_path, ("validate", 0, 1, "raise")))
     with pytest.raises(ReplicaError, match="a fault in the user's code"):
         run.validate()
     assert run.train()["backend"] == "nccl"

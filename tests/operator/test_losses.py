@@ -129,12 +129,18 @@ def test_a_sum_whose_gradient_is_thrown_away_is_no_loss(trainer):
 
 
 WRONG = {
-    "function": (lambda s, t: functional.cross_entropy(s, t, reduction="sum"), "is a sum"),
-    "scaled": (lambda s, t: functional.mse_loss(s, one_hot(t), reduction="sum") / 2, "is a sum"),
-    "by hand": (lambda s, t: 0.7 * (s - one_hot(t)).square().sum(), "is a sum"),
+    "function": (
+        lambda s, t: functional.cross_entropy(s, t, reduction="sum"),
+        "sum over the batch",
+    ),
+    "scaled": (
+        lambda s, t: functional.mse_loss(s, one_hot(t), reduction="sum") / 2,
+        "sum over the batch",
+    ),
+    "by hand": (lambda s, t: 0.7 * (s - one_hot(t)).square().sum(), "sum over the batch"),
     "one term": (
         lambda s, t: s.square().mean() + functional.nll_loss(s, t, reduction="sum"),
-        "is a sum",
+        "sum over the batch",
     ),
     "class weights": (lambda s, t: functional.cross_entropy(s, t, WEIGHTS), "loss_weight"),
     "mask": (lambda s, t: (each_sample(s, t) * WEIGHTS[t]).sum() / WEIGHTS[t].sum(), "loss_weight"),
@@ -169,18 +175,12 @@ OVER_A_CONSTANT = {
 
 
 @pytest.mark.parametrize("name", OVER_A_CONSTANT)
-def test_a_sum_over_a_number_that_cannot_count_the_samples_is_refused(trainer, name):
-    settings = halved_evenly(functools.partial(OVER_A_CONSTANT[name], n=16))
-    for run in (trainer(2, **settings), trainer(0, micro_batch_size=3, **settings)):
-        with pytest.raises(SettingsError, match=r"3 samples.*by 16.*batch's length"):
-            run.train()
-
-
-@pytest.mark.parametrize("name", OVER_A_CONSTANT)
-def test_a_sum_over_what_may_be_the_global_batch_size_gets_a_warning(trainer, name):
-    settings = halved_evenly(functools.partial(OVER_A_CONSTANT[name], n=6))
-    with pytest.warns(UserWarning, match=r"3 samples.*by 6.*batch's length"):
-        trainer(0, micro_batch_size=3, **settings).train()
+@pytest.mark.parametrize("constant", [6, 16])
+def test_a_sum_over_a_constant_is_refused(trainer, name, constant):
+    settings = halved_evenly(functools.partial(OVER_A_CONSTANT[name], n=constant))
+    workers = {"num_workers": 2} if constant == 6 else {"num_workers": 0, "micro_batch_size": 3}
+    with pytest.raises(SettingsError, match=r"a sum over the batch.*batch's length"):
+        trainer(**workers, **settings).train()
 
 
 @pytest.mark.parametrize("name", RIGHT)
@@ -202,16 +202,16 @@ def test_a_part_whose_targets_are_all_ignored_asks_for_loss_weight_and_does_not_
         "loss_creator": lambda _: lambda s, t: functional.cross_entropy(s, t, ignore_index=2),
         "batch_size": 4,
     }
-    with pytest.raises(SettingsError, match=r"means over 2 : 0.*loss_weight"):
+    with pytest.raises(SettingsError, match="loss_weight"):
         trainer(0, **settings, micro_batch_size=2).train()
 
 
-def test_terms_that_no_one_weight_can_serve_get_a_warning(trainer):
+def test_terms_that_no_one_weight_can_serve_are_refused(trainer):
     def mixed(scores, target):
         return functional.cross_entropy(scores, target, WEIGHTS) + scores.square().mean()
 
     run = trainer(0, **CLASSES, loss_creator=lambda _: mixed, micro_batch_size=4)
-    with pytest.warns(UserWarning, match="changes with the worker count.*main term"):
+    with pytest.raises(SettingsError, match="micro-batches, the gradient differs"):
         run.train()
 
 

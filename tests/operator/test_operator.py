@@ -150,7 +150,7 @@ def test_no_step_waits_for_the_device_to_read_its_loss(trainer):
 
                 setattr(torch.Tensor, name, counted)
 
-    run = trainer(training_operator_cls=Counting, **PLAIN)
+    run = trainer(training_operator_cls=Counting, check=False, **PLAIN)
     run.train()
     assert set(run.apply_all_operators(lambda operator: operator.reads)[0]) == {18}
 

@@ -86,6 +86,7 @@ BASE = {
     "loss_creator": nn.CrossEntropyLoss,
     "batch_size": 13,
     "sync_batch_norm": False,
+    "check": False,  # The running centre is that of a part, on purpose.
 }
 STREAMS = {"data_creator": lambda config: (toys.Stream(Augmented(44)), toys.Stream(Augmented(27)))}
 CASES = {

@@ -32,7 +32,9 @@ def test_a_trial_grows_and_shrinks_on_its_own_process_and_learns_the_same(growin
     assert growing.sizes(2, 2, 3, 3, 0, 1) == [2, 2, 4, 4, 1, 2]
     assert growing.on_ranks(os.getpid)[0] == process
     assert growing.lender.out == 1
-    rows = trials.start(operator_spec(model_creator=noisy, num_workers=4)).rows(8)
+    rows = trials.start(
+        operator_spec(model_creator=noisy, num_workers=4, sync_batch_norm=False)
+    ).rows(8)
     assert toys.scores(growing.results[-1]) == pytest.approx(toys.scores(rows[-1]), abs=1e-5)
     toys.assert_close(growing.weights(), trials.weights())
 

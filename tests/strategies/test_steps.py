@@ -83,6 +83,7 @@ def test_micro_batches_accumulate_with_one_exchange_a_step(trainer, own_step):
     # The ranks get 3 and 2 samples, so one makes two passes and the other one.
     run = trainer(
         micro_batch_size=2,
+        check=False,  # Its operator would count too.
         training_operator_cls=Wrapping if own_step else Counting,
         **PLAIN | {"batch_size": 5},
     )
@@ -261,7 +262,7 @@ def test_buffers_that_training_reads_are_alike_after_every_step(trainer):
             self.centre = (self.centre + inputs.mean(0)) / 2
             return super().forward(inputs - self.centre)
 
-    whole, parts = trainer(model_creator=Centred), trainer(model_creator=Centred)
+    whole, parts = (trainer(model_creator=Centred, check=False) for _ in range(2))
     whole.train(6)
     parts.train(3), parts.train(3)
     assert_close(parts, weights(whole), tolerance=0)

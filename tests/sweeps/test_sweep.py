@@ -416,7 +416,9 @@ def test_classes_serve_as_creators_and_come_back_in_the_best_config(small_ray, t
     clip = {"min": 0, "max": 1}
     space = {"net": {"act": tune.choice([nn.Tanh])}, "out": tmp_path, "clip": tune.choice([clip])}
     call = {"path": tmp_path, "metric": "val_loss", "max_iterations": 1}
-    experiment = sweep(sweeps.trainable(model_creator=Net, num_workers=0), space, **call)
+    experiment = sweep(
+        sweeps.trainable(model_creator=Net, num_workers=0, check=False), space, **call
+    )
     assert experiment.best_config() == {"net": {"act": nn.Tanh}, "out": tmp_path, "clip": clip}
     inputs, target = toys.regression_data({})[1].tensors
     loss = nn.functional.mse_loss(experiment.best_model(Net)(inputs), target)

@@ -80,4 +80,4 @@ def test_under_sweep(small_ray, tmp_path):
 )
 def test_the_last_iteration_that_sweep_binds(scheduler, limit, last):
     bound = with_defaults(tune_sgd.PyTorchTrainable, scheduler, "a", "min", limit)
-    assert bound._bound_goal == ({"a": "min"}, last)
+    assert bound._bound_goal[:2] == ({"a": "min"}, last)

@@ -61,6 +61,7 @@ class Counter(tune.Trainable):
 
 class Ours(Counter):
     _settings_class = "passes for a trainable of tune_sgd"
+    _announce = staticmethod(lambda searched: None)
 
 
 BOTH = pytest.mark.parametrize(("trainable", "fixed"), [(Counter, False), (Ours, True)])
@@ -468,7 +469,7 @@ def test_a_renamed_sweep_goes_on_in_its_new_folder(small_ray, tmp_path, trainabl
 def test_new_and_reused_actors_learn_metrics_and_limit(small_ray, tmp_path, trainable, fixed):
     class Asking(trainable):
         def step(self):
-            return {"score": 1, "other": 1, "told": tuple(storage_of(self).goal)}
+            return {"score": 1, "other": 1, "told": storage_of(self).goal[:2]}
 
     options = {"scheduler": tune.schedulers.ASHAScheduler(metric="other", mode="max")}
     analysis = sweeps.run(Asking, tmp_path, 1, num_samples=2, max_concurrent_trials=1, **options)
@@ -573,7 +574,7 @@ RUNS = {
 def test_a_run_installs_only_what_it_needs(small_ray, tmp_path, run):
     def train(config, trial):
         for _ in trial.epochs():
-            trial.report(score=1)
+            trial.report(score=1, rate=config.get("lr"))
 
     uninstall()
     trainable = tune_sgd.as_trainable(train, num_workers=0)

@@ -18,7 +18,7 @@ HANDLES = {"storage", "run_metadata", "temporary_state"}
 #: The fields of Tune's private record of a checkpoint.
 RECORD_FIELDS = {"checkpoint", "metrics"}
 #: Ray happens to use these too: names of torch, transformers, Composer, Python and our history.
-NOT_RAYS = {"_version", "_reset_state", "_close", "_exit", "_type"}
+NOT_RAYS = {"_version", "_reset_state", "_close", "_exit", "_type", "_schema"}
 
 
 def is_private(name):

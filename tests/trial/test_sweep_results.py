@@ -107,7 +107,7 @@ def test_a_namespace_or_a_dataclass_serves_as_a_config(trainer, config):
 BOUND_GROUP = {"lr": 0.5, "momentum": 0.9, "betas": {"first": 0, "second": 1}}
 
 
-def spec_for(config, **bound):
+def spec_for(config, /, **bound):
     trainable = sweeps.trainable(**bound)
     trials = SettingsSource.from_trial_config(OperatorSettings, config)
     return resolve(OperatorSettings, trainable._bound, trials, default_seed=0)

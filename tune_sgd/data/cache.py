@@ -10,7 +10,7 @@ from torch import nn
 
 from tune_sgd.data.datasets import copy_except, datasets_in
 from tune_sgd.distributed.communicator import Communicator
-from tune_sgd.utils import dtensors
+from tune_sgd.utils import dtensors, rehearsal
 
 _Array = torch.Tensor | np.ndarray
 
@@ -22,12 +22,15 @@ class Cached:
         self.value = value
         self.parts = parts
         self.is_used = True
+        #: Whether it was made from a rehearsal's few batches, so that no trial may have it.
+        self.is_of_rehearsal = False
         self._versions = self._current_versions()
 
     @property
     def is_intact(self) -> bool:
-        """False once a trial has written to a dataset's tensor."""
-        return self._versions == self._current_versions()
+        """False once a trial has written to a dataset's tensor, or its rehearsal is over."""
+        is_stale = self.is_of_rehearsal and rehearsal.running is None
+        return not is_stale and self._versions == self._current_versions()
 
     def copy(self) -> Any:
         """A trial's own objects, down to the datasets. What those hold is shared."""
@@ -71,6 +74,7 @@ class WarmCache:
             is_first = turns is None or os.getenv("LOCAL_RANK", "0") == "0"
             if key not in self._entries and is_first_turn == is_first:
                 self._entries[key] = make()
+                self._entries[key].is_of_rehearsal = rehearsal.sees_cut_data()
             if turns is not None:
                 turns.gather(None)
         self._entries[key].is_used = True

@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default
 from tune_sgd.data.batches import to_device
 from tune_sgd.data.order import epoch_order
 from tune_sgd.data.pickling import PicklesByValue
+from tune_sgd.data.rehearsed import load_alike
 from tune_sgd.data.source import Source
 from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch, together
+from tune_sgd.utils import rehearsal
 from tune_sgd.utils.seeding import derive_seed, seed_all
 
 
@@ -58,6 +60,9 @@ class _Fetcher(PicklesByValue, Dataset[LocalBatch]):
                 tensor.index_select(0, rows if tensor.is_cpu else to_device(rows, tensor.device))
                 for tensor in self.tensors
             ]
+        if rehearsal.running is not None and rehearsal.running.plan.is_compared:
+            samples = load_alike(self.users_dataset, request.keys, rehearsal.running.plan)
+            return self._collate(samples)
         seed_all(derive_seed("load", *request.seed_parts))
         if getattr(self.users_dataset, "__getitems__", None):
             return self._collate(self.users_dataset.__getitems__(list(request.keys)))

@@ -16,6 +16,7 @@ from tune_sgd.data.fingerprints import SEED_THE_SPLIT, Fingerprint, difference, 
 from tune_sgd.data.indexed import IndexedReader
 from tune_sgd.data.order import repeatable_order
 from tune_sgd.data.ray_rows import RayRows
+from tune_sgd.data.rehearsed import announced, cut_short
 from tune_sgd.data.scatter import ScatterReader
 from tune_sgd.data.source import Source, describe
 from tune_sgd.data.splitting import BatchSplitter, Cursor, LocalBatch, even_parts
@@ -23,6 +24,7 @@ from tune_sgd.data.stream import StreamReader
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.settings.groups import DataSettings
+from tune_sgd.utils import rehearsal
 from tune_sgd.utils.seeding import isolated_rng
 
 
@@ -42,6 +44,9 @@ class ShardedLoader:
         splitter: BatchSplitter | None = None,
         virtual_workers: int | None = None,
     ) -> None:
+        if rehearsal.running is not None:
+            source = cut_short(source, rehearsal.running.plan, seed)
+            rehearsal.running.has_data_per_rank |= not shard and comm.size > 1
         self.source = source
         #: Whether each rank has data of its own, instead of a part of every global batch.
         self.per_rank = not shard and comm.size > 1
@@ -58,6 +63,7 @@ class ShardedLoader:
         #: Empty without `virtual_workers`.
         self.virtual_ranks = splitter.virtual_ranks
         self._rank = comm.rank
+        self._splitter = splitter
         kind = StreamReader if self._is_stream else IndexedReader
         #: Set for a Ray Dataset, whose batches are collective.
         self.scatter: ScatterReader | None = None
@@ -78,7 +84,10 @@ class ShardedLoader:
         return fingerprint_of(self.source)
 
     def read(self, epoch: int, cursor: Cursor) -> Iterator[LocalBatch]:
-        return self._reader.read(self._seed, epoch, cursor)
+        read = functools.partial(self._reader.read, self._seed, epoch, cursor)
+        if rehearsal.running is None:
+            return read()
+        return announced(read, self.source, self._splitter, rehearsal.running)
 
     def next_batch(self, epoch: int, cursor: Cursor) -> LocalBatch | None:
         """The next batch, or None at the epoch's end. The epoch stays open until `close_epoch`."""

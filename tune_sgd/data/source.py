@@ -49,6 +49,8 @@ class Source:
     process_options: Mapping[str, Any]
     #: How many of an epoch's first samples are read. None reads all.
     limit: int | None = None
+    #: Whether a rehearsal has set that limit.
+    is_cut_short: bool = False
 
     @property
     def is_iterable(self) -> bool:

@@ -10,9 +10,9 @@ from tune_sgd.huggingface import internals
 from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.framework.hooks import own_code
-from tune_sgd.runners.framework.wrapping import before, replaced, wrap
 from tune_sgd.training.joins import WHOLE_SET, Reading
 from tune_sgd.training.own_collectives import names_a_collective
+from tune_sgd.utils.wrapping import before, replaced, wrap
 
 #: Where a Trainer's own code meets an evaluation's batches.
 BATCH_HOOKS = ("evaluation_loop", "prediction_step", "compute_loss")

@@ -12,9 +12,9 @@ from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.distributed.rank_info import RankInfo
 from tune_sgd.errors import SettingsError
 from tune_sgd.huggingface.settings import TransformersSettings
-from tune_sgd.runners.framework.wrapping import replaced
 from tune_sgd.settings.checks import refuse
 from tune_sgd.settings.spec import RunSpec
+from tune_sgd.utils.wrapping import replaced
 
 _ONE_MODEL_EACH = "Each replica of a trial holds the whole model. Leave it out."
 _REFUSED = {
@@ -67,6 +67,9 @@ def construct(
     args.ignore_data_skip = False
     for printer in (PrinterCallback, ProgressCallback):
         trainer.pop_callback(printer)
+    for callback in list(trainer.callback_handler.callbacks) if spec.rehearsal else ():
+        if type(callback).__module__.startswith("transformers.integrations"):
+            trainer.remove_callback(callback)  # A tracker would keep a run of the rehearsal.
     return trainer
 
 

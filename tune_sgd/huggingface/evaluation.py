@@ -22,7 +22,7 @@ from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.runners.framework.feeds import EvaluationFeed
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.framework.hooks import own_hooks
-from tune_sgd.runners.framework.wrapping import replaced, wrap
+from tune_sgd.utils.wrapping import replaced, wrap
 
 
 class _ClassLosses(TorchFunctionMode):

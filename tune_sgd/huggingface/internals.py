@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from accelerate import state as accelerate_state
 
-from tune_sgd.runners.framework.wrapping import after, before, require_names, skip_once, wrap
+from tune_sgd.utils.wrapping import after, before, require_names, skip_once, wrap
 
 _NAMES = (
     *("_init_training_state", "_run_epoch", "_maybe_log_save_evaluate", "_load_rng_state"),

@@ -19,7 +19,7 @@ from tune_sgd.huggingface.construction import splits_batches
 from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.runners.framework.feeds import EvaluationFeed, Place, TrainingFeed, source_of
 from tune_sgd.runners.framework.fit import Fit
-from tune_sgd.runners.framework.wrapping import replaced, wrap
+from tune_sgd.utils.wrapping import replaced, wrap
 
 
 class _Joined:
@@ -129,7 +129,9 @@ class Loaders:
             )
         source = source_of(loader, role)
         comm = self._fit.comm
-        ranks = 1 if splits_batches(self._trainer) else comm.size
+        # A rehearsal on one worker has the trial's global batch.
+        workers = self._fit.spec.rehearsal.workers if self._fit.spec.rehearsal else comm.size
+        ranks = 1 if splits_batches(self._trainer) else workers
         batches = source.batch_sampler
         options = dict(source.process_options)
         options["pin_memory"] &= comm.device.type != "cpu"

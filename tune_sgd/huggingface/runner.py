@@ -21,10 +21,10 @@ from tune_sgd.huggingface.training import TransformersTraining
 from tune_sgd.runners.framework.attributes import by_class
 from tune_sgd.runners.framework.fit import Fit, refuse_lazy_layers
 from tune_sgd.runners.framework.scored import ScoredWeights
-from tune_sgd.runners.framework.wrapping import before, wrap
 from tune_sgd.runners.paused import PausedRunner
 from tune_sgd.training import user_code
 from tune_sgd.training.results import Moment
+from tune_sgd.utils.wrapping import before, wrap
 
 user_code.LIBRARIES |= {"transformers", "accelerate", "peft"}
 #: The fields of `TrainerState` that training changes. The others follow the arguments.
@@ -38,7 +38,6 @@ class TransformersFit(Fit[TransformersSettings]):
     """One call of `Trainer.train`, which pauses after each evaluation."""
 
     field = "transformers"
-    hook_owner = "Trainer subclass"
 
     def train(self) -> None:
         creator = self.spec.load_code()["trainer_creator"]
@@ -248,6 +247,9 @@ class _LastCallback(TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._fit._is_at_epoch_end = True
         control.should_save = False
+        if self._fit.spec.rehearsal:  # It cannot wait for `eval_steps`.
+            control.should_evaluate |= args.eval_strategy != "no"
+            control.should_log = True
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._fit._is_due = True

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from tune_sgd.runners.framework.settings import FrameworkSettings
+from tune_sgd.runners.framework.settings import FrameworkSettings, advice_for
 from tune_sgd.settings.checks import check_flag, function_of
 from tune_sgd.settings.declaration import borrowed, setting
 from tune_sgd.settings.groups import TrainingSettings
@@ -16,6 +16,7 @@ class TransformersSettings(FrameworkSettings):
 
     runner = "tune_sgd.huggingface.runner:TransformersRunner"
     keyword_hint = "Give training's arguments to TrainingArguments, in trainer_creator. "
+    advice = advice_for("Trainer subclass", "a folder from tempfile.mkdtemp()")
 
     trainer_creator: Callable[[dict[str, Any]], Any] | None = setting(
         None, function_of("config"), code=True, required=True

@@ -18,8 +18,8 @@ from tune_sgd.huggingface.loaders import Loaders
 from tune_sgd.huggingface.logs import Logs
 from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.runners.framework.fit import Fit
-from tune_sgd.runners.framework.wrapping import wrap
 from tune_sgd.training.gradients import Labels
+from tune_sgd.utils.wrapping import wrap
 
 
 class TransformersTraining:

@@ -45,6 +45,17 @@ def trainer_keywords(
     return keywords | {k: v for k, v in defaults.items() if keywords.get(k) is None} | fixed
 
 
+def for_rehearsal(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Validates after each of the short epochs, and keeps no tracker's run."""
+    limits = ("limit_train_batches", "limit_val_batches")
+    # A fraction of a few batches would be none.
+    whole = {
+        name: 1.0 for name in limits if isinstance(keywords.get(name), float) and keywords[name]
+    }
+    each_epoch = {"val_check_interval": None, "check_val_every_n_epoch": 1}
+    return keywords | whole | each_epoch | {"logger": False}
+
+
 def fit_keywords(data: Any, package: ModuleType) -> dict[str, Any]:
     """The keywords that pass `data`, from `data_creator`, to `Trainer.fit`."""
     if isinstance(data, package.LightningDataModule):

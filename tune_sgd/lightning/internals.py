@@ -10,7 +10,7 @@ import torch
 from torchmetrics import Metric, SumMetric
 
 from tune_sgd.errors import SettingsError
-from tune_sgd.runners.framework.wrapping import (
+from tune_sgd.utils.wrapping import (
     after,
     before,
     replaced,

@@ -26,12 +26,12 @@ from tune_sgd.runners.framework.feeds import Feed
 from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.framework.pruning import without_masks
 from tune_sgd.runners.framework.scored import ScoredWeights
-from tune_sgd.runners.framework.wrapping import after, before, replaced
 from tune_sgd.runners.paused import PausedRunner
 from tune_sgd.runners.paused_thread import Stop
 from tune_sgd.training.results import Moment
 from tune_sgd.utils.metrics import plain
 from tune_sgd.utils.seeding import seed_all
+from tune_sgd.utils.wrapping import after, before, replaced
 
 # Imported as the replica starts, so that garbage collections between trials skip its objects.
 importlib.import_module(packages.NAMES[importlib.util.find_spec("lightning") is None])
@@ -45,7 +45,6 @@ class LightningFit(Fit[LightningSettings]):
     """One call of `Trainer.fit`, which pauses after each validation."""
 
     field = "lightning"
-    hook_owner = "LightningModule"
     checkpoint: dict[str, Any]
     #: Lightning's `callback_metrics` as of the last result.
     _reported: dict[str, Any]
@@ -69,6 +68,7 @@ class LightningFit(Fit[LightningSettings]):
         workers = self.spec.pool.num_workers
         folder = self.spec.trial.folder
         keywords = arguments.trainer_keywords(options, package, self.comm, workers, folder)
+        keywords = arguments.for_rehearsal(keywords) if self.spec.rehearsal else keywords
         keywords["callbacks"].insert(
             0, packages.subclass(_FirstCallback, package, "Callback")(self)
         )

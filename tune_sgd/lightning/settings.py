@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from tune_sgd.runners.framework.settings import FrameworkSettings
+from tune_sgd.runners.framework.settings import FrameworkSettings, advice_for
 from tune_sgd.settings.checks import check_dict, check_flag, function_of
 from tune_sgd.settings.declaration import setting
 
@@ -21,6 +21,7 @@ class LightningSettings(FrameworkSettings):
 
     runner = "tune_sgd.lightning.runner:LightningRunner"
     keyword_hint = "A keyword of Trainer goes inside trainer_config. "
+    advice = advice_for("LightningModule", "self.trainer.default_root_dir")
 
     module_creator: _Creator | None = setting(None, function_of("config"), code=True, required=True)
     """``f(config)``: a ``LightningModule``."""

@@ -12,7 +12,7 @@ from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
 from tune_sgd.mosaic.logger import RayLogger
 from tune_sgd.mosaic.quiet_import import composer
-from tune_sgd.runners.framework.wrapping import replaced
+from tune_sgd.utils.wrapping import replaced
 
 
 def construct(

@@ -25,6 +25,8 @@ class ComposerSettings(TrialSettings, ReplicaSettings, RunSettings):
     """What `MosaicTrainer` takes."""
 
     runner = "tune_sgd.mosaic.runner:ComposerRunner"
+    # Composer cuts its own batches, and saves its own state.
+    unchecked = ("workers", "pause")
 
     trainer_init_per_worker: Callable[[dict[str, Any]], Any] | None = setting(
         None, function_of("config"), code=True, required=True
@@ -42,3 +44,6 @@ class ComposerSettings(TrialSettings, ReplicaSettings, RunSettings):
     max_workers: int | None = setting(None, _refuse_growth, flat=False)
     """Refused."""
     num_replicas: int | None = borrowed(PoolSettings, "num_replicas")
+
+    def for_rehearsal(self, batches: int) -> dict[str, Any]:
+        return {"report_interval": f"{batches}ba"}

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from tune_sgd.errors import TuneSGDError, warn
@@ -24,6 +25,8 @@ class Growth:
     def __init__(self, session: Session[Any]) -> None:
         self._session = session
         self._standby = Standby(session.pool)
+        #: Called on the grown pool. It raises if more workers would change the results.
+        self.verify: Callable[[], None] = lambda: None
         self.begin()
 
     @property
@@ -48,12 +51,14 @@ class Growth:
         try:
             before_growing = self._adjust()
             try:
+                if before_growing is not None:
+                    self.verify()
                 return self._iterate()
             except TuneSGDError as error:
                 if before_growing is None:
                     raise
                 # An error that only more workers bring must not depend on who else was running.
-                self._stop_growing(error)
+                self.stop_growing(error)
                 self._session.start_anew(before_growing)
                 self._standby = Standby(self._pool)
                 return self._iterate()
@@ -132,7 +137,7 @@ class Growth:
         saving_s = pace.iteration_s(pool.size) * pace.gain(pool.size, pool.size + len(standby))
         ready = standby.ready(wait_s=saving_s / 2 if saving_s > 2 * pool.start_s else 0)
         if standby.failure is not None:
-            self._stop_growing(standby.failure)
+            self.stop_growing(standby.failure)
             standby.failure = None
             return None
         size = pace.useful(pool.size + ready)
@@ -146,14 +151,16 @@ class Growth:
         except TuneSGDError as error:
             if self._session.is_closed:
                 raise
-            self._stop_growing(error)  # The run's state cannot be saved.
+            self.stop_growing(error)  # The run's state cannot be saved.
             return None
 
     def _shrink(self, keep: int) -> None:
         if self._pool.borrowed > keep:
             self._session.regroup(lambda: self._standby.add(self._pool.let_go(keep)))
 
-    def _stop_growing(self, cause: object) -> None:
+    def stop_growing(self, cause: object) -> None:
+        if self._pace.limit <= self._reserved:
+            return
         self._pace.limit = self._reserved
         self._standby.give_back()
         logger.warning(

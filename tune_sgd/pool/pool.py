@@ -1,9 +1,10 @@
 """`Pool`: a launcher's replicas as one torch.distributed group, formed anew after a fault."""
 
+import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tune_sgd.distributed.rank_info import RankInfo
@@ -94,6 +95,21 @@ class Pool:
             self._ready([handle.left for handle in self._ranks], GRACE_S)
             self._ranks = [handle for handle in self._ranks if handle not in leaving]
         return leaving
+
+    @contextlib.contextmanager
+    def first_rank_alone(self) -> Iterator[None]:
+        """Inside it, the pool is its first rank, in a group of one. The others wait."""
+        others = self._ranks[1:]
+        if others:
+            self._break()
+            self._ready([handle.left for handle in self._ranks], GRACE_S)
+            del self._ranks[1:]
+        try:
+            yield
+        finally:
+            self._ranks += others
+            if others:
+                self._break()
 
     def configure(self, settings: PoolSettings) -> None:
         """Takes another trial's settings, for the same resources."""

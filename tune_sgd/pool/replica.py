@@ -8,6 +8,7 @@ import gc
 import importlib
 import os
 import pkgutil
+import shutil
 import socket
 import sys
 import threading
@@ -28,6 +29,9 @@ from tune_sgd.utils.serialization import Serialized
 if TYPE_CHECKING:
     from tune_sgd.distributed.communicator import Communicator
     from tune_sgd.runners.base import Runner, Saved
+    from tune_sgd.runners.rehearsal.notes import Notes
+    from tune_sgd.runners.rehearsal.stage import Stage
+    from tune_sgd.training.switches import Switches
 
 
 class Replica:
@@ -35,12 +39,16 @@ class Replica:
 
     #: Made when the replica first joins a group.
     runner: Runner[Any]
+    #: Set from a check's first rehearsal to `end_rehearsals`.
+    stage: Stage
 
     def __init__(self, gpu: str | None = None) -> None:
         self._gpu = gpu
         self._thread = threading.get_ident()
         self._comm: Communicator | None = None
         self._was_sharded = False
+        #: The runner whose run waits for a check to end, and the switches that it had set.
+        self._aside: tuple[Runner[Any], Switches] | None = None
         #: A sharded run's checkpoint, on its way to or from another machine.
         self._spool: Spool | None = None
 
@@ -125,6 +133,8 @@ class Replica:
             gc.collect()
 
     def build(self, spec: RunSpec[Any], saved: Saved | InSpool | None) -> None:
+        if spec.rehearsal is None:
+            self.end_rehearsals()  # A lost replica may have kept a check from its end.
         self.end_run()
         self._switches.restore()
         is_sharded = spec.is_sharded and self.runner.comm.size > 1
@@ -133,8 +143,41 @@ class Replica:
             self._was_sharded = is_sharded
         state = None if saved is None else self._read(saved)
         notes_files = spec.trial.notes_files and not self.runner.comm.rank
+        if spec.rehearsal is not None:
+            self._stage_for(spec.rehearsal.scratch).begin(spec.rehearsal, self.runner)
         with self.runner.files.recording() if notes_files else contextlib.nullcontext():
             self.runner.set_up(spec, state)
+        if spec.rehearsal is not None:
+            self.stage.begin_training()
+
+    def set_run_aside(self) -> None:
+        """Keeps the current run as it is, until `end_rehearsals`."""
+        assert self._comm is not None
+        self.runner.detach()
+        self._aside = self.runner, type(self._switches)()
+        self.runner = self._runner_class(self._comm)
+
+    def end_rehearsal(self) -> Notes:
+        notes = self.stage.notes()
+        self.end_run()
+        self.stage.end()
+        return notes
+
+    def end_rehearsals(self) -> None:
+        if hasattr(self, "stage"):
+            self.stage.close()
+            del self.stage
+        if self._aside is not None:
+            self.runner.tear_down()
+            self.runner, switches = self._aside
+            self._aside = None
+            switches.restore()
+            if self._comm is not None:
+                self.runner.attach(self._comm)
+
+    def remove_scratch(self, folder: str) -> None:
+        """Call it once all ranks have ended their rehearsals, since they share the folder."""
+        shutil.rmtree(folder, ignore_errors=True)
 
     def load(self, saved: Saved | InSpool) -> None:
         self.runner.load_state_dict(self._read(saved))
@@ -149,6 +192,7 @@ class Replica:
                 cuda.empty_cache()
 
     def close(self) -> None:
+        self.end_rehearsals()
         self.end_run()
         self.leave()
 
@@ -176,6 +220,13 @@ class Replica:
         threads = self._thread, self.runner.loop_thread() if hasattr(self, "runner") else None
         frames = [frame for each in threads if (frame := sys._current_frames().get(each or 0))]
         return "".join(line for frame in frames for line in traceback.format_stack(frame))
+
+    def _stage_for(self, scratch: str) -> Stage:
+        from tune_sgd.runners.rehearsal.stage import Stage
+
+        if not hasattr(self, "stage"):
+            self.stage = Stage(scratch)
+        return self.stage
 
     def _read(self, saved: Saved | InSpool) -> dict[str, Any]:
         spool = self._spool

@@ -11,7 +11,7 @@ from tune_sgd.errors import CheckpointError, ReplicaLostError, TuneSGDError
 from tune_sgd.pool import transfer
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.recovery import Event, Recovery, Response, State
-from tune_sgd.pool.spool import InSpool, Snapshot, Spool
+from tune_sgd.pool.spool import InSpool, Snapshot
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.utils.files import CHECKPOINT_FILE, SeenFile, replacing
 
@@ -54,9 +54,9 @@ class Session(Generic[RunnerT]):
     def start(self) -> None:
         self._attempt(lambda: None)
 
-    def read(self, call: Callable[[RunnerT], _T]) -> list[_T]:
+    def read(self, call: Callable[[RunnerT], _T], retries: int | None = None) -> list[_T]:
         """Makes a call that leaves the run as it is, such as `lambda runner: runner.save(None)`."""
-        return self._attempt(lambda: self._call(call))
+        return self._attempt(lambda: self._call(call), retries)
 
     def change(
         self, call: Callable[[RunnerT], _T], retries: int | None = None, fatal: bool = False
@@ -118,6 +118,20 @@ class Session(Generic[RunnerT]):
             name = "the state" if isinstance(source, bytes) else source
             raise CheckpointError(f"Cannot load {name}: {error}.") from error
         self._setup_s = setup_s + time.perf_counter() - start
+
+    def lend_pool(self, use: Callable[[Pool], _T], retries: int | None = None) -> _T:
+        """Lets `use` make rehearsals. Meanwhile the replicas set this session's run aside."""
+
+        def lend() -> _T:
+            start = time.perf_counter()
+            if self._recovery.state is not State.UNBUILT:
+                self.pool.call(lambda replica: replica.set_run_aside())
+            try:
+                return use(self.pool)
+            finally:
+                self._setup_s += time.perf_counter() - start
+
+        return self._attempt(lend, retries, fatal=True, needs_run=False)
 
     def move(self, to: Callable[[], Pool], back: Callable[[], Pool]) -> None:
         """Goes on with the same run on the pool from `to`, or from `back` if that one fails."""
@@ -240,8 +254,7 @@ class Session(Generic[RunnerT]):
 
     def _build(self, source: SeenFile | InSpool | Snapshot | None) -> None:
         start = time.perf_counter()
-        saved = transfer.deliver(self.pool, source.path) if isinstance(source, Spool) else source
-        self.pool.call(lambda replica: replica.build(self.spec, saved))
+        transfer.build(self.pool, self.spec, source)
         self.build_s = time.perf_counter() - start
         self._recovery.on(Event.BUILT)
 
@@ -249,11 +262,7 @@ class Session(Generic[RunnerT]):
         self._recovery.on(Event.SNAPSHOT_TAKEN, self._snapshot())
 
     def _snapshot(self) -> Snapshot:
-        if not self._is_sharded:
-            return self._call(lambda runner: runner.save(None))[0] or b""
-        spool = Spool()
-        transfer.save(self.pool, spool.path)
-        return spool
+        return transfer.snapshot(self.pool, self.spec)
 
     def _locate(self, path: str | os.PathLike[str]) -> SeenFile | InSpool | bytes:
         file = Path(path).expanduser()

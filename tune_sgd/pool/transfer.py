@@ -1,9 +1,11 @@
-"""Moving a sharded run's checkpoint between the caller and the replicas, never whole in memory."""
+"""Moving checkpoints between the caller and the replicas. A sharded one is never whole in RAM."""
 
 from pathlib import Path
+from typing import Any
 
 from tune_sgd.pool.pool import Pool
-from tune_sgd.pool.spool import CHUNK_BYTES, InSpool
+from tune_sgd.pool.spool import CHUNK_BYTES, InSpool, Snapshot, Spool
+from tune_sgd.settings.spec import RunSpec
 from tune_sgd.utils.files import SeenFile
 
 
@@ -18,6 +20,20 @@ def save(pool: Pool, path: Path) -> None:
         with path.open("wb") as file:
             while chunk := pool.call(lambda replica: replica.unspool(file.tell()))[0]:
                 file.write(chunk)
+
+
+def snapshot(pool: Pool, spec: RunSpec[Any]) -> Snapshot:
+    """A checkpoint of the run. Only a sharded one goes through a file."""
+    if not spec.is_sharded or pool.size == 1:
+        return pool.call(lambda replica: replica.runner.save(None))[0] or b""
+    spool = Spool()
+    save(pool, spool.path)
+    return spool
+
+
+def build(pool: Pool, spec: RunSpec[Any], source: SeenFile | InSpool | Snapshot | None) -> None:
+    saved = deliver(pool, source.path) if isinstance(source, Spool) else source
+    pool.call(lambda replica: replica.build(spec, saved))
 
 
 def deliver(pool: Pool, path: Path) -> SeenFile | InSpool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from tune_sgd.training.switches import Switches
+from tune_sgd.utils import rehearsal
 
 _Jobs = queue.SimpleQueue[Callable[[], None] | None]
 
@@ -82,7 +83,8 @@ class PausedThread:
             try:
                 if self._device.type == "cuda":
                     torch.cuda.set_device(self._device)
-                self._loop()
+                with rehearsal.in_thread():
+                    self._loop()
             finally:
                 switches.restore()
             self._ended.put(True)

@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tune_sgd.settings import checks
 from tune_sgd.settings.declaration import setting
 
 DEFAULT_BATCH_SIZE = 16
+
+
+class Advice(NamedTuple):
+    """The fixes that the check gives, in the terms of one kind of trial."""
+
+    #: It goes on with "what the loss is a mean over".
+    loss_weight: str = "override loss_weight(batch) in a TrainingOperator to return"
+    summed_loss: str = ""
+    lost_state: str = "Return it from the operator's state_dict, and load it in load_state_dict."
+    shared_file: str = "Give each trial a path of its own."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +30,9 @@ class RunSettings:
     has_flat_names: ClassVar[bool] = True
     #: Added to the error for an unknown keyword, to say where else it may belong.
     keyword_hint: ClassVar[str] = ""
+    advice: ClassVar[Advice] = Advice()
+    #: The check's comparisons that do not apply.
+    unchecked: ClassVar[tuple[str, ...]] = ()
 
     config: Mapping[str, Any] | None = setting(None, checks.check_dict, shown="``{}``")
     """Hyperparameters."""
@@ -29,6 +42,10 @@ class RunSettings:
     initialization_hook: Callable[[], Any] | None = setting(None, checks.function_of())
     """``f()``, run once in each replica's process, before any creator. A trial with another hook
     gets new processes."""
+
+    def for_rehearsal(self, batches: int) -> dict[str, Any]:
+        """The settings that change in a rehearsal, whose iterations have so many batches."""
+        return {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +173,9 @@ class TrialSettings:
         "PACK", checks.one_of("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
     )
     """One of Ray's placement-group strategies."""
+    check: bool = setting(True, checks.check_flag, flat=False)
+    """``False`` skips `the check <check.rst>`__. In a trial's config it goes under the key
+    ``"tune_sgd"``."""
     stop_on_divergence: bool = setting(False, checks.check_flag)
     """Ends a diverged trial. Under PBT that shrinks the population: no clone replaces it.
     ``sweep`` turns it on under ASHA."""

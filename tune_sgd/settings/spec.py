@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from tune_sgd.settings.groups import PoolSettings
+from tune_sgd.utils import rehearsal
+from tune_sgd.utils.config_reads import watched
 from tune_sgd.utils.configs import overlaid
+from tune_sgd.utils.rehearsal import Rehearsal
 from tune_sgd.utils.serialization import Serialized
 
 _S_co = TypeVar("_S_co", covariant=True)
@@ -42,6 +45,8 @@ class RunSpec(Generic[_S_co]):
     #: The pool as it was asked for. A reservation or a resize may change it.
     pool: PoolSettings
     trial: TrialInfo = TrialInfo()
+    #: Set for a run of the check.
+    rehearsal: Rehearsal | None = None
 
     @property
     def is_sharded(self) -> bool:
@@ -57,6 +62,8 @@ class RunSpec(Generic[_S_co]):
         config = dict(functools.reduce(overlaid, (each.load() for each in self.configs), {}))
         if (batch_size := getattr(self.settings, "batch_size", None)) is not None:
             config["batch_size"] = batch_size
+        if self.rehearsal and self.rehearsal.watches_config and rehearsal.running:
+            return watched(config, rehearsal.running.reads)  # type: ignore[no-any-return]
         return config
 
 

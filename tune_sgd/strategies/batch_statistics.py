@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from tune_sgd.errors import warn
 from tune_sgd.strategies.base import Strategy
 from tune_sgd.strategies.differentiable import gather_rows
+from tune_sgd.utils import rehearsal
 
 #: By default, parts of fewer samples than this share their statistics.
 SMALL_PART = 16
@@ -49,6 +50,8 @@ class BatchStatistics:
         strategy.has_parted = False
         if strategy.comm.size == 1 or not strategy.buffers.has_batch_norm:
             return
+        if rehearsal.removes_chance():
+            return  # There BatchNorm mixes no samples.
         is_small = total is not None and total < SMALL_PART * strategy.comm.size
         if not (is_small if self.wanted is None else self.wanted):
             return

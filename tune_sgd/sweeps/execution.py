@@ -17,6 +17,7 @@ from ray.tune.schedulers import ResourceChangingScheduler
 from tune_sgd.analysis.experiment import load_experiment
 from tune_sgd.errors import SettingsError
 from tune_sgd.patches.tune.interrupts import ending_cleanly
+from tune_sgd.patches.tune.searches import searched_in
 from tune_sgd.pool.start_ray import init
 from tune_sgd.sweeps.arguments import unknown_metric
 from tune_sgd.sweeps.defaults import with_defaults
@@ -68,6 +69,11 @@ def run(
 def _run(study: Study, recorder: Recorder, **options: Any) -> None:
     """Calls `tune.run`, and says in the sweep's own words why it has ended too soon."""
     plan = study.plan
+    is_resumed = study.ledger.has_results and not plan.force_resume
+    searched = searched_in(plan.space, plan.scheduler)
+    check_key = plan.trainable._announce(
+        searched._replace(trials=study.total, is_resumed=is_resumed)
+    )
     bound = with_defaults(
         plan.trainable,
         plan.scheduler,
@@ -75,6 +81,7 @@ def _run(study: Study, recorder: Recorder, **options: Any) -> None:
         plan.mode,
         plan.max_iterations,
         plan.force_resume,
+        check_key,
     )
     deadline = time.monotonic() + (options["time_budget_s"] or math.inf)
     try:
@@ -90,6 +97,8 @@ def _run(study: Study, recorder: Recorder, **options: Any) -> None:
                 **options,
             )
     except tune.TuneError as error:
+        if recorder.refusal is not None:
+            raise recorder.refusal from None
         if recorder.lacks_metric and NO_METRIC in str(recorder.first_error):
             raise recorder.first_error or error from None
         if recorder.lacks_metric or f"specified metric(s) `{plan.metric}`" in str(error):

@@ -9,7 +9,7 @@ from ray.tune import Callback, Checkpoint, Stopper
 from ray.tune.experiment import Trial
 from ray.tune.utils import flatten_dict
 
-from tune_sgd.errors import SettingsError
+from tune_sgd.errors import RefusedError, SettingsError
 from tune_sgd.patches.tune.own_trials import offered_checkpoints
 from tune_sgd.storage import history
 from tune_sgd.sweeps import messages
@@ -47,6 +47,7 @@ class Recorder(Callback):
         #: The first trial's error, and whether the sweep's metric has proved not to exist.
         self.first_error: BaseException | None = None
         self.lacks_metric = False
+        self.refusal: RefusedError | None = None
 
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **_: Any) -> None:
         self._study.tell(messages.Started(trial.trial_id))
@@ -82,7 +83,14 @@ class Recorder(Callback):
     ) -> None:
         self._progress.show_end(self._study.ledger.trials[trial.trial_id], self._study.total)
 
+    def on_trial_recover(self, iteration: int, trials: list[Trial], trial: Trial, **_: Any) -> None:
+        """A finding of the check ends the sweep, and fails no trial."""
+        if trial.error_file and isinstance(error := _error_of(trial), RefusedError):
+            self.refusal = error
+            raise error
+
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **_: Any) -> None:
+        self.on_trial_recover(iteration, trials, trial)
         error = _error_of(trial)
         self.first_error = self.first_error or error
         self._study.tell(messages.Ended(trial.trial_id, error=f"{type(error).__name__}: {error}"))

@@ -8,14 +8,13 @@ import torch
 from torch.optim import Optimizer
 
 from tune_sgd.data.splitting import LocalBatch
-from tune_sgd.errors import SettingsError
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy, kinds_of
 from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.strategies.muting import mute
 from tune_sgd.training.backward_calls import Backward
 from tune_sgd.training.backward_watcher import BackwardWatcher
 from tune_sgd.training.lockstep import Lockstep
-from tune_sgd.training.loss_check import LossCheck, ReadTerm, as_numbers, terms_of
+from tune_sgd.training.loss_divisors import Term, read, shared_divisors, terms_of
 from tune_sgd.training.user_code import mistake
 
 Weight = float | Literal["sum"]
@@ -27,7 +26,7 @@ class _RankPass(NamedTuple):
     #: 0 for a padding batch.
     samples: int
     declared: Weight | None
-    terms: list[ReadTerm] | None
+    terms: list[Term]
     kinds: bytes
     is_unsynced: bool
     labels: float | None
@@ -48,11 +47,10 @@ class GradientAverager:
         strategy: AfterBackwardStrategy,
         comm: Lockstep,
         watcher: BackwardWatcher,
-        check: LossCheck,
     ) -> None:
         #: From `trial.loss_weight`, for the next pass.
         self.declared: Weight | None = None
-        #: What the loss counts by, unless that is declared or a lone class loss shows it.
+        #: What the loss counts by, unless that is declared or a class loss shows it.
         self.labels: Labels | None = None
         #: What this rank's loss counted for in the last pass.
         self.share = 1.0
@@ -71,11 +69,8 @@ class GradientAverager:
         #: finds any needs none in its checkpoints.
         self._found: set[bool] = set()
         self._is_first_pass = False
-        self._check = check
-        #: The last pass that was found sound, and its weights. Most passes are like the last.
-        self._sound: tuple[Any, list[_RankPass], list[float]] = None, [], []
-        #: Why the loss of the traced pass cannot be averaged. It is raised if that pass is applied.
-        self._fault: SettingsError | None = None
+        #: The last pass, and its weights. Most passes are like the last.
+        self._last: tuple[Any, list[_RankPass], list[float]] = None, [], []
 
     @property
     def are_unapplied(self) -> bool:
@@ -131,8 +126,6 @@ class GradientAverager:
                 "The gradients have not been averaged, because the last backward() was under "
                 "no_sync() or in an evaluation loop. Make that call outside them."
             )
-        if self._fault is not None and self._watcher.still_traced() & {*parameters_of(optimizer)}:
-            raise self._fault
         # Here too, for a wrapper such as SAM, whose own `step` the loop may never call.
         self._is_pending = False
 
@@ -162,38 +155,35 @@ class GradientAverager:
                 "Gradients that carry a graph cannot be averaged over the ranks. Take those with "
                 "torch.autograd.grad(..., create_graph=True), and call backward() without it."
             )
-        if self._fault is not None and not self._watcher.still_traced():
-            self._fault = None
         loss = call.loss
         strategy = self._strategy
-        terms = None
+        terms = []
         if self._is_alike(loss):
             declared = None  # Any weights that add up to 1 give its gradient.
         elif loss is not None and batch is not None and declared is None:
-            terms = terms_of(loss, batch.size)
+            terms = terms_of(loss)
         logged = None if declared == "sum" or call.retains_graph else loss
         needs_share = strategy.is_sharded or strategy.is_coupled
         fresh = [] if needs_share else self._run(call)
+        value = None if logged is None else logged.item()
         own = (
             1 if batch is None else batch.samples,
             declared,
-            None if terms is None else self._to_judge(as_numbers(terms)),
+            read(terms, value),
             kinds_of(fresh),
             strategy.is_unsynced,
             None if self.labels is None else self.labels.targets,
         )
-        value = None if logged is None else logged.item()
         gathered = self._comm.at("backward()").gather((own, value, strategy.has_parted))
         ranks, losses, parted = zip(*gathered, strict=True)
         strategy.has_parted = any(parted)
-        known, parts, weights = self._sound
+        known, parts, weights = self._last
         if ranks != known:
             parts = [_RankPass(*each) for each in ranks]
             weights = _weights(parts)
-            each = {
-                w / part.samples for w, part in zip(weights, parts, strict=True) if part.samples
-            }
-            self.is_weighted |= len(each) > 1 and declared != "sum"
+            each = [w / p.samples for w, p in zip(weights, parts, strict=True) if p.samples]
+            self.is_weighted |= not math.isclose(min(each), max(each)) and declared != "sum"
+            self._last = ranks, parts, weights
         total = 1.0 if declared == "sum" else sum(weights)
         share = weights[self._comm.rank] / total
         self.share = share
@@ -221,8 +211,6 @@ class GradientAverager:
             strategy.add_averaged(fresh, share, kinds)
             # Running statistics too, since the loop may evaluate at any moment.
             strategy.buffers.share_known(self._comm)
-        if ranks != known and self._is_sound(parts, weights, kinds[0]):
-            self._sound = ranks, parts, weights
         if logged is not None and None not in losses:
             # The whole batch's loss, so that the loop logs what one process would.
             counted = (w * each for w, each in zip(weights, losses, strict=True) if w)
@@ -235,27 +223,6 @@ class GradientAverager:
         first, *others = self._comm.at("backward()").gather(loss.item())
         return all(math.isclose(first, other, rel_tol=1e-6) for other in others)
 
-    def _to_judge(self, terms: list[ReadTerm]) -> list[ReadTerm] | None:
-        """None for a sum over the divisor from `labels`, which is right whatever its size."""
-        divisor = self.labels and self.labels.divisor
-        sums = (term.divisor for term in terms if term.kind in ("sum", "raw"))
-        is_right = divisor and any(math.isclose(each, divisor, rel_tol=1e-4) for each in sums)
-        return None if is_right else terms
-
-    def _is_sound(self, parts: Sequence[_RankPass], weights: Sequence[float], kinds: bytes) -> bool:
-        counted = [(p.samples, w, p.terms) for p, w in zip(parts, weights, strict=True) if w]
-        try:
-            if all(terms is not None for *_, terms in counted):
-                self._check.judge(counted)
-        except SettingsError as error:
-            if not self._strategy.optimizers or self._strategy.is_sharded:
-                raise mistake(str(error)) from None
-            reached = zip(self._strategy.parameters, kinds, strict=True)
-            self._watcher.trace(parameter for parameter, kind in reached if kind)
-            self._fault = mistake(str(error))
-            return False
-        return True
-
 
 def _weights(parts: Sequence[_RankPass]) -> list[float]:
     """What each rank's loss counts for."""
@@ -263,12 +230,12 @@ def _weights(parts: Sequence[_RankPass]) -> list[float]:
     if len({type(each) for each in declared}) > 1:
         raise mistake("The ranks did not all call trial.loss_weight in the same way before this.")
     weights: list[Any] = [part.samples for part in parts]
+    has_labels = all(part.labels is not None for part in parts)
     if declared[0] is not None:
         weights = [1.0 if each == "sum" else each for each in declared]
-    elif all(p.terms and len(p.terms) == 1 and p.terms[0].kind == "targets" for p in parts):
-        # A lone class loss shows what it divided by, be that class weights or real tokens.
-        weights = [part.terms[0].divisor for part in parts if part.terms]
-    elif all(part.labels is not None for part in parts):
+    elif divisors := shared_divisors([part.terms for part in parts], class_losses_only=has_labels):
+        weights = divisors
+    elif has_labels:
         weights = [part.labels for part in parts]
     weights = [weight if part.samples else 0 for weight, part in zip(weights, parts, strict=True)]
     return weights if any(weights) else [part.samples for part in parts]

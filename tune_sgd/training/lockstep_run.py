@@ -15,7 +15,6 @@ from tune_sgd.training.backward_watcher import BackwardWatcher
 from tune_sgd.training.batch_cursor import smallest_batch
 from tune_sgd.training.gradients import GradientAverager
 from tune_sgd.training.lockstep import Lockstep
-from tune_sgd.training.loss_check import LossCheck
 from tune_sgd.training.results import ResultBuilder
 from tune_sgd.training.state import TrainState
 from tune_sgd.utils.timeline import Timeline
@@ -30,14 +29,13 @@ class LockstepRun:
         seed: int,
         config: SavedConfig,
         results: ResultBuilder,
-        check: LossCheck,
         strategy_class: type[AfterBackwardStrategy] = AfterBackwardStrategy,
     ) -> None:
         self.comm = Lockstep(group, self._moment)
         self.strategy = strategy_class(self.comm, Timeline())
         self.state = TrainState(self.strategy, config, seed, results)
         self.watcher = BackwardWatcher()
-        self.gradients = GradientAverager(self.strategy, self.comm, self.watcher, check)
+        self.gradients = GradientAverager(self.strategy, self.comm, self.watcher)
         self.statistics = BatchStatistics(self.strategy, self.comm.offer)
         #: All that may have subprocesses.
         self.loaders: weakref.WeakSet[ShardedLoader] = weakref.WeakSet()

@@ -8,16 +8,14 @@ the split training data or the validation's. So this has to be known before the 
 import dis
 import inspect
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from tune_sgd.training.user_code import LIBRARIES
+from tune_sgd.training.user_code import is_users_module
 
 _GATHERED_COUNT = "gather torch tensor"
 _COLLECTIVES = ("all_reduce", "all_gather", "gather_object", _GATHERED_COUNT)
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def names_a_collective(roots: Iterable[Any]) -> bool:
@@ -76,19 +74,9 @@ def _has(thing: Any, name: str) -> bool:
 def _is_followed(thing: Any) -> bool:
     if isinstance(thing, FunctionType):
         # A library's decorator, such as no_grad, holds the user's function.
-        return "__wrapped__" in vars(thing) or _is_users(thing.__module__)
+        return "__wrapped__" in vars(thing) or is_users_module(thing.__module__)
     if isinstance(thing, ModuleType):
-        return _is_users(thing.__name__)
+        return is_users_module(thing.__name__)
     if isinstance(thing, type):
-        return _is_users(thing.__module__)
-    return _has(thing, "func") or _has(thing, "__func__") or _is_users(type(thing).__module__)
-
-
-def _is_users(module: str | None) -> bool:
-    package = str(module).partition(".")[0]
-    if package == "__main__":  # In a replica that is Ray's, but the user's code comes by value.
-        return True
-    if package in LIBRARIES or package in sys.stdlib_module_names:
-        return False
-    path = getattr(sys.modules.get(package), "__file__", None) or ""
-    return not path.startswith(_INSTALLED)
+        return is_users_module(thing.__module__)
+    return _has(thing, "func") or _has(thing, "__func__") or is_users_module(type(thing).__module__)

@@ -3,6 +3,7 @@
 import linecache
 import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -11,7 +12,19 @@ from tune_sgd.errors import SettingsError
 
 #: Packages whose lines are not the user's. A framework's runner adds its own.
 LIBRARIES = {"tune_sgd", "torch", "ray", "tqdm", "contextlib", "threading", "warnings"}
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 Frames = Iterable[tuple[FrameType, int]]
+
+
+def is_users_module(module: str | None) -> bool:
+    """Whether it is neither Python's nor an installed library's."""
+    package = str(module).partition(".")[0]
+    if package == "__main__":  # In a replica that is Ray's, but the user's code comes by value.
+        return True
+    if package in LIBRARIES or package in sys.stdlib_module_names:
+        return False
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return not path.startswith(_INSTALLED)
 
 
 def user_frames(frames: Frames | None = None) -> Iterator[tuple[FrameType, int]]:
@@ -23,7 +36,10 @@ def user_frames(frames: Frames | None = None) -> Iterator[tuple[FrameType, int]]
 
 def user_line(frames: Frames | None = None) -> str:
     """The user's innermost line, such as "train.py:31, `optimizer.step()`"."""
-    for frame, number in user_frames(frames):
+    found = list(user_frames(frames))
+    # A line of an installed package will do if the user's own code is one.
+    own = [each for each in found if is_users_module(each[0].f_globals.get("__name__"))]
+    for frame, number in own or found:
         # A function that was pickled by value may have lost its file's name, but not its module's.
         path = frame.f_code.co_filename
         path = frame.f_globals.get("__file__", path) if path.startswith("<") else path

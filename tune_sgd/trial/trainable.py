@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import dataclasses
 import json
+import logging
 import os
 import tempfile
 import time
+import uuid
 import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -15,9 +17,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import ray
 from ray.tune import PlacementGroupFactory, Trainable
 
+from tune_sgd.checks.search import Search
 from tune_sgd.errors import SettingsError, warn
+from tune_sgd.patches import shared_values
 from tune_sgd.patches import tune as patches
 from tune_sgd.patches.ray_data import check_pipelines
+from tune_sgd.patches.tune.searches import Searched
 from tune_sgd.patches.tune.storage import (
     TrialGoal,
     checkpoint_in,
@@ -44,6 +49,7 @@ from tune_sgd.settings.spec import RunSpec, TrialInfo
 from tune_sgd.storage.history_writer import HistoryWriter
 from tune_sgd.storage.own_files import list_checkpoint_files, names_in
 from tune_sgd.trial import resources
+from tune_sgd.trial.checking import TrialCheck, search_of
 from tune_sgd.trial.naming import checksums_for, name_for
 from tune_sgd.trial.stored_checkpoints import whole_or_earlier
 from tune_sgd.utils.files import CHECKPOINT_FILE, retrying, sync
@@ -51,6 +57,8 @@ from tune_sgd.utils.read_files import RECORD_FILE
 
 if TYPE_CHECKING:
     from tune_sgd.runners.base import Runner
+
+logger = logging.getLogger(__name__)
 
 
 class PoolTrainable(Trainable):
@@ -70,6 +78,7 @@ class PoolTrainable(Trainable):
 
     _session: Session[Runner[Any]] | None = None
     _growth: Growth
+    _check: TrialCheck
     _history: HistoryWriter | None = None
     _working_dir: str | None = None
     _files_read: dict[str, str] | None = None
@@ -91,6 +100,25 @@ class PoolTrainable(Trainable):
             "__module__": cls.__module__,
         }
         return type(name_for(cls._stored_name or cls.__name__, source), (cls,), attributes)
+
+    @classmethod
+    def _spec_for(cls, config: dict[str, Any], default_seed: int) -> RunSpec[Any]:
+        source = SettingsSource.from_trial_config(cls._settings_class, config)
+        source = source.serialize(cls._launcher_class.serialized)
+        return resolve(cls._settings_class, cls._bound, source, default_seed=default_seed)
+
+    @classmethod
+    def _search(cls, searched: Searched) -> Search:
+        """A subclass's own methods may read the config too."""
+        subclasses = cls.__mro__[: cls.__mro__.index(PoolTrainable)]
+        return search_of(searched, [each for kind in subclasses for each in vars(kind).values()])
+
+    @classmethod
+    def _announce(cls, searched: Searched) -> str:
+        """In the driver: tells the check of a sweep. Returns the key for the trials' goal."""
+        key = f"check/{uuid.uuid4().hex}"
+        shared_values.put(key, cls._search(searched))
+        return key
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> PlacementGroupFactory:
@@ -129,10 +157,7 @@ class PoolTrainable(Trainable):
             warn(f"{name!r} is taken for a hyperparameter. Bind the setting with as_trainable.")
         # Nothing here waits for a replica: after an error in setup, Tune would skip `cleanup`,
         # and after one in `reset_config` it would not retry the trial.
-        source = SettingsSource.from_trial_config(self._settings_class, parameters | config)
-        source = source.serialize(self._launcher_class.serialized)
-        seed = zlib.crc32(self.trial_id.encode()) >> 1
-        spec = resolve(self._settings_class, self._bound, source, default_seed=seed)
+        spec = self._spec_for(parameters | config, zlib.crc32(self.trial_id.encode()) >> 1)
         spec = dataclasses.replace(spec, trial=self._trial_facts())
         launcher = self._new_launcher(spec, config)
         self._end_history()
@@ -148,6 +173,8 @@ class PoolTrainable(Trainable):
             self._working_dir = os.getenv("TUNE_ORIG_WORKING_DIR")
             self._session = Session(Pool(launcher, spec), spec)
             self._growth = Growth(self._session)
+        self._check = TrialCheck(self._session, self._goal().check_key, config)
+        self._growth.verify = self._check.before_growing
         if self._working_dir and self.trial_resources and not launcher.settings.num_workers:
             # Tune has just moved this process to the trial's folder. Real replicas stay behind.
             os.chdir(self._working_dir)
@@ -170,7 +197,7 @@ class PoolTrainable(Trainable):
         """One iteration. Tune calls it."""
         session = self._live_session()
         storage = storage_of(self)
-        result = self._growth.iterate(left=self._goal().last_iteration - self.iteration)
+        result = self._iterate()
         result.update(time_setup_s=session.take_setup_time(), restarts=session.restarts)
         if storage is not None:
             # Result.from_path gives a checkpoint the last row that names it.
@@ -212,7 +239,12 @@ class PoolTrainable(Trainable):
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         """Goes on from a checkpoint, with this trial's hyperparameters. Tune calls it."""
-        self._live_session().load(checkpoint)
+        session = self._live_session()
+        self._check.before_training()
+        if self.iteration and self._check.inexact_pause():
+            self._replay(self.iteration)
+        else:
+            session.load(checkpoint)
         if self._history is not None:
             self._history.restored_from(checkpoint)
 
@@ -222,6 +254,35 @@ class PoolTrainable(Trainable):
             self._session.close()
         self._give_back()
         self._end_history()
+
+    def _iterate(self) -> dict[str, Any]:
+        session = self._live_session()
+        check = self._check
+        check.before_training()
+        fault = check.inexact_pause() if check.restores_unasked else None
+        if fault:
+            self._growth.stop_growing(fault)
+        restarts = session.restarts
+        result = self._growth.iterate(left=self._goal().last_iteration - self.iteration)
+        if fault and session.restarts != restarts:
+            result = self._replay(self.iteration + 1)
+        check.after_training()
+        return result
+
+    def _replay(self, iterations: int) -> dict[str, Any]:
+        """Trains from the beginning, for code whose checkpoints lack some of its state."""
+        session = self._live_session()
+        fault = self._check.inexact_pause()
+        logger.warning("Training this trial's %d iterations again. %s", iterations, fault)
+        self._growth.stop_growing(fault)
+        restarts = session.restarts
+        while True:
+            session.begin(session.spec)
+            results = [self._growth.iterate() for _ in range(iterations)]
+            if not session.restarts:
+                session.restarts = restarts
+                return results[-1]
+            restarts += session.restarts
 
     def _give_back(self) -> None:
         """Frees the borrowed workers of a trial that has left this actor."""

@@ -33,6 +33,15 @@ def own_rows(values: torch.Tensor, like: Any) -> torch.Tensor:
     return rows_of(values, like.device_mesh.get_rank(), like.device_mesh.size())
 
 
+def offset_of(tensor: Any) -> int:
+    """How many of the tensor's values come before this rank's shard."""
+    if not is_sharded(tensor):
+        return 0
+    mesh = tensor.device_mesh
+    rows = min(len(tensor), mesh.get_rank() * -(-len(tensor) // mesh.size()))
+    return int(rows * tensor.numel() // max(1, len(tensor)))
+
+
 def sharded_like(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A copy of the whole `values`, sharded and placed as `like`. Only own rows are read."""
     if not is_sharded(like):

@@ -39,6 +39,11 @@ NOTHING_NEW = "tune_sgd_nothing_new"
 UNREPORTED = "unreported"
 #: How a warning or error begins that says so while the loop still runs.
 NO_METRIC = "Tune gets no result until the sweep's metric"
+#: Words in the keys of metrics that describe the machine or the workers, and not the model.
+_ABOUT_THE_RUN = re.compile(
+    r"time|elapsed|duration|latency|throughput|speed|per_s|/s|flop|flos|tokens_seen|mem|rss|world"
+    r"|worker|device|gpu|cpu|(^|[_/])(s|ms|secs?|seconds|eta|pid|rank|seed|it_s)($|[_/\d])"
+)
 
 
 def plain(value: Any) -> Any:
@@ -276,3 +281,8 @@ def worst_value(key: str, mode: str | None = None) -> float:
 
 def _words(key: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", key)]
+
+
+def is_about_the_run(key: str) -> bool:
+    """Whether such a metric may differ between ranks, and between runs that learn the same."""
+    return bool(_ABOUT_THE_RUN.search(key.lower()))

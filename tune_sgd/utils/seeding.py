@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from tune_sgd.utils import rehearsal
+
 RngState = tuple[Any, Any, torch.Tensor, torch.Tensor | None]
 #: Seeds are hashed in blocks, because between steps the CPU's caches are cold and a hash is slow.
 _STEPS_AT_ONCE = 64
@@ -33,6 +35,12 @@ def _step_seeds(seed: int, block: int, rank: int) -> list[int]:
 
 
 def seed_all(seed: int) -> None:
+    """In the steps of a rehearsal, every rank gets the same seed in place of its own."""
+    running = rehearsal.running
+    _seed_all(running.plan.draws if running and running.removes_chance else seed)
+
+
+def _seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     # torch.manual_seed also visits every kind of accelerator, which costs more than a small step.
@@ -66,7 +74,7 @@ def isolated_rng(seed: int | None = None) -> Iterator[None]:
     outer = get_rng_state()
     try:
         if seed is not None:
-            seed_all(seed)
+            _seed_all(seed)
         yield
     finally:
         set_rng_state(outer)

@@ -6,6 +6,7 @@ trainable. Under `tune.run` and `Tuner`, the workarounds here deliver them.
 
 import inspect
 import math
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,14 +16,23 @@ from ray.tune.experiment import Trial
 from ray.tune.stopper import CombinedStopper, MaximumIterationStopper
 
 from tune_sgd.patches.changes import warning_if_changed
-from tune_sgd.patches.tune.base import CONTROLLER, Around, Controller, preparation, workaround
+from tune_sgd.patches.tune.base import (
+    CONTROLLER,
+    Around,
+    Controller,
+    preparation,
+    trainable_of,
+    workaround,
+)
 from tune_sgd.patches.tune.needs import is_plain_tune
+from tune_sgd.patches.tune.searches import searched_by
 from tune_sgd.patches.tune.storage import TrialGoal
 from tune_sgd.storage.history import GOAL_KEY
 
 #: A metric's name and its mode. Either may be unknown.
 _Ranking = tuple[str | None, str | None]
 _ITERATION = "training_iteration"
+_check_keys: "weakref.WeakKeyDictionary[Controller, dict[str, str]]" = weakref.WeakKeyDictionary()
 _WITH_MODE = (
     schedulers.ASHAScheduler,
     schedulers.HyperBandScheduler,
@@ -80,8 +90,18 @@ def tell_new_actor(controller: Controller, trial: Any) -> Around:
     ]
     # The storage is the one thing that Tune sends to the actor beside the config. Tune's snapshot
     # pickles it, so this is a plain tuple.
-    trial.storage.tune_sgd_goal = tuple(_goal(_rankings(controller), limits))
+    goal = _goal(_rankings(controller), limits)
+    trial.storage.tune_sgd_goal = tuple(goal._replace(check_key=_check_key(controller, trial)))
     yield None
+
+
+def _check_key(controller: Controller, trial: Trial) -> str:
+    """One for each trainable of a run."""
+    trainable: Any = trainable_of(trial)
+    keys = _check_keys.setdefault(controller, {})
+    if trial.trainable_name not in keys:
+        keys[trial.trainable_name] = trainable._announce(searched_by(controller))
+    return keys[trial.trainable_name]
 
 
 def _goal(rankings: Iterable[_Ranking], limits: Iterable[float | None]) -> TrialGoal:

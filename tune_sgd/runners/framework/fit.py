@@ -30,7 +30,6 @@ from tune_sgd.training.backward_calls import Backward
 from tune_sgd.training.gradients import Weight
 from tune_sgd.training.joins import Reader, watching_joins
 from tune_sgd.training.lockstep_run import LockstepRun
-from tune_sgd.training.loss_check import LossCheck
 from tune_sgd.training.results import RESERVED, LossKeys, ResultBuilder
 from tune_sgd.training.section import CheckpointSection
 from tune_sgd.utils.metrics import is_number, plain
@@ -52,8 +51,6 @@ class Fit(LockstepCall[_S]):
 
     #: Its field in a checkpoint.
     field: ClassVar[str]
-    #: The user's class that may have the method `loss_weight`.
-    hook_owner: ClassVar[str]
     #: Set by `train`, as soon as the creator has returned the model.
     scored: ScoredWeights
 
@@ -69,9 +66,7 @@ class Fit(LockstepCall[_S]):
         losses = LossKeys(_TRAINING_LOSS, "|".join(held_out))
         self.results = ResultBuilder(spec.trial, group.rank, losses)
         self.results.worst = spec.settings.worst or {}
-        fix = f"Give your {self.hook_owner} a method loss_weight(self, batch) that returns"
-        check = LossCheck(fix, f"Use reduction='mean'. Or: {fix} 'sum'.")
-        self.run = LockstepRun(group, self.seed, split_config(self.config), self.results, check)
+        self.run = LockstepRun(group, self.seed, split_config(self.config), self.results)
         self.comm = self.run.comm
         self.strategy = self.run.strategy
         self.state = self.run.state

@@ -5,7 +5,18 @@ from dataclasses import dataclass
 
 from tune_sgd.runners.function.settings import FunctionSettings
 from tune_sgd.settings.declaration import borrowed
-from tune_sgd.settings.groups import DataSettings, PoolSettings, RunSettings, TrialSettings
+from tune_sgd.settings.groups import Advice, DataSettings, PoolSettings, RunSettings, TrialSettings
+
+
+def advice_for(owner: str, folder: str) -> Advice:
+    """`owner` is the user's class that may have the method `loss_weight`."""
+    weigh = f"give your {owner} a method loss_weight(self, batch) that returns"
+    return Advice(
+        loss_weight=weigh,
+        summed_loss=f" Or {weigh} 'sum'.",
+        lost_state="Keep it in plain attributes of the model or of a callback.",
+        shared_file=f"Write under {folder}.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,12 +25,14 @@ from tune_sgd.runners.function.loaders import (
     as_loader,
     check_options,
 )
-from tune_sgd.runners.function.loop import FunctionLoop, Hooks, new_run
+from tune_sgd.runners.function.loop import FunctionLoop, Hooks
 from tune_sgd.settings.checks import count_from_zero
 from tune_sgd.settings.groups import DataSettings
 from tune_sgd.settings.spec import TrialInfo
+from tune_sgd.training.lockstep_run import LockstepRun
 from tune_sgd.training.results import ResultBuilder
 from tune_sgd.training.user_code import mistake, user_line
+from tune_sgd.utils import rehearsal
 from tune_sgd.utils.metrics import plain
 from tune_sgd.utils.seeding import seed_all
 
@@ -76,7 +78,7 @@ class TrialContext:
         seed = random.getrandbits(31) if seed is None else count_from_zero("seed", seed)
         device = select_device(0 if use_gpu else None)
         alone = Communicator(0, 1, device, "gloo")
-        run = new_run(alone, seed, ({}, []), ResultBuilder(TrialInfo(), alone.rank))
+        run = LockstepRun(alone, seed, ({}, []), ResultBuilder(TrialInfo(), alone.rank))
         self._begin(FunctionLoop(run, DataSettings(), Hooks()), WarmCache(), folder)
 
     @classmethod
@@ -122,6 +124,11 @@ class TrialContext:
     def global_step(self) -> int:
         """The steps completed: those of `steps`, or the training batches of `epochs`."""
         return self._prepared.state.position.global_step
+
+    @property
+    def checking(self) -> bool:
+        """Whether this is one of the check's rehearsals, whose results are thrown away."""
+        return rehearsal.running is not None
 
     @property
     def folder(self) -> Path:
@@ -223,6 +230,8 @@ class TrialContext:
                 "The same metric is reported again outside the trial's loop, so only the last "
                 "would reach Tune. Write `for epoch in trial.epochs(n)` in place of range."
             )
+        if rehearsal.running is not None:
+            rehearsal.running.lines |= dict.fromkeys(named, user_line())
         reduced = self._loop.reports.add(named, self._loop.gradients.is_weighted)
         state = self._prepared.state
         state.scored.note_metrics(plain(named), state.results.required)

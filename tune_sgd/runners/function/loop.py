@@ -10,10 +10,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tune_sgd.checkpoint.file import SavedConfig
 from tune_sgd.data.source import describe
 from tune_sgd.data.splitting import LocalBatch
-from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import warn
 from tune_sgd.runners.function import guards
 from tune_sgd.runners.function.batches import FunctionBatches
@@ -21,12 +19,9 @@ from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.runners.function.reports import Reports
 from tune_sgd.runners.function.same_work import SameWork
 from tune_sgd.settings.groups import DataSettings
-from tune_sgd.strategies.after_backward import AfterBackwardStrategy
 from tune_sgd.training import frames
 from tune_sgd.training.backward_calls import Backward
 from tune_sgd.training.lockstep_run import LockstepRun
-from tune_sgd.training.loss_check import LossCheck
-from tune_sgd.training.results import ResultBuilder
 from tune_sgd.training.user_code import mistake
 from tune_sgd.utils.seeding import derive_seed, seed_all, step_seed
 
@@ -65,21 +60,6 @@ class _Epoch:
     #: Whether there was a backward pass on one of the prepared loader's batches, or on other data.
     has_trained: bool = False
     has_trained_aside: bool = False
-
-
-def new_run(
-    group: Communicator,
-    seed: int,
-    config: SavedConfig,
-    results: ResultBuilder,
-    strategy_class: type[AfterBackwardStrategy] = AfterBackwardStrategy,
-) -> LockstepRun:
-    """A run whose errors give the fix for a function."""
-    check = LossCheck(
-        "Before each backward(), tell trial.loss_weight(n)",
-        "Use reduction='mean', or call trial.loss_weight('sum') before each backward().",
-    )
-    return LockstepRun(group, seed, config, results, check, strategy_class)
 
 
 class FunctionLoop:

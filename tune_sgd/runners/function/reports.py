@@ -8,7 +8,7 @@ from tune_sgd.errors import SettingsError, warn
 from tune_sgd.training.lockstep import Lockstep
 from tune_sgd.training.results import RESERVED
 from tune_sgd.training.user_code import mistake, user_line
-from tune_sgd.utils.metrics import by_tune_name, merge_loop_results, plain
+from tune_sgd.utils.metrics import by_tune_name, is_about_the_run, merge_loop_results, plain
 
 #: The training batches and samples that a rank has taken.
 _Taken = tuple[int, int]
@@ -125,11 +125,12 @@ class Reports:
     def _reduced(self, key: str, ranks: list[Any]) -> Any:
         """`ranks` has each one's value and weight."""
         values = [value for value, _ in ranks]
-        if all(type(value) is int for value in values) and len(set(values)) > 1:
-            self._warn_once(
-                key,
-                f"{key!r} looks like a count of each rank's own ({values}), but is averaged over "
-                "the ranks. Report a mean, or add up trial.gather(torch.tensor(count)).",
+        is_count = all(type(value) is int for value in values) and len(set(values)) > 1
+        if is_count and not is_about_the_run(key):
+            raise mistake(
+                f"{key!r} is a count of each rank's own ({values}), which the ranks' mean would "
+                "understate. Report a mean, or add up trial.gather(torch.tensor(count)). If that "
+                "mean is what you want, report a float."
             )
         try:
             return merge_loop_results([({key: value}, weight) for value, weight in ranks])[key]

@@ -10,7 +10,7 @@ from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError, warn
 from tune_sgd.runners.function import guards, section
 from tune_sgd.runners.function.context import TrialContext
-from tune_sgd.runners.function.loop import FunctionLoop, Hooks, new_run
+from tune_sgd.runners.function.loop import FunctionLoop, Hooks
 from tune_sgd.runners.function.settings import FunctionSettings
 from tune_sgd.runners.paused import LockstepCall, PausedRunner
 from tune_sgd.runners.paused_thread import JobThread
@@ -18,8 +18,10 @@ from tune_sgd.settings.groups import DataSettings
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.after_backward import AfterBackwardStrategy
 from tune_sgd.training import frames
+from tune_sgd.training.lockstep_run import LockstepRun
 from tune_sgd.training.results import Moment, ResultBuilder
 from tune_sgd.utils.metrics import NO_METRIC, by_tune_name
+from tune_sgd.utils.rehearsal import BATCHES
 
 #: How long a loop may go without its first result until it warns. One with no end fails at ten
 #: times as long, since Tune can stop a trial only at a result.
@@ -52,7 +54,7 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
 
             kind = ShardedLoopStrategy
         self._given_config = split_config(self.config)
-        self.run = new_run(group, self.seed, self._given_config, self._results, kind)
+        self.run = LockstepRun(group, self.seed, self._given_config, self._results, kind)
         self.run.strategy.fsdp_wrap = code.get("fsdp_wrap", ())
         self.run.strategy.checkpoint_frozen = settings.checkpoint_frozen
         self.run.statistics.wanted = settings.sync_batch_norm
@@ -72,7 +74,7 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
 
     def take_metrics(self) -> dict[str, Any]:
         metrics = self._loop.reports.take()
-        if not metrics and not self._results.latest:
+        if not metrics and not self._results.latest and self.thread.has_ended:
             raise SettingsError(
                 "The function returned without reporting anything, so Tune has no score for it. "
                 "Call trial.report(val_loss=...) in its loop, in place of any tune.report."
@@ -107,7 +109,9 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
 
     def offer_pause(self) -> None:
         self.thread.check()
-        if self._loop.reports.has(self._results.required):
+        # A rehearsal cannot wait for the first report, which may be thousands of steps away.
+        is_overdue = self.spec.rehearsal and self._steps() >= self._paused_at + BATCHES
+        if self._loop.reports.has(self._results.required) or is_overdue:
             self.run.settle("the end of an iteration")
             if self._schedulers is not None:
                 self._schedulers.check()
@@ -129,7 +133,11 @@ class FunctionCall(LockstepCall[FunctionSettings], Hooks):
         if hasattr(self, "_section"):
             self._section.variables.end_loop()
 
+    def _steps(self) -> int:
+        return self.run.state.position.global_step
+
     def _pause(self) -> None:
+        self._paused_at = self._steps()
         variables = self._section.variables
         variables.paused = frames.running_frames()
         try:

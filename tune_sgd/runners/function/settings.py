@@ -8,6 +8,7 @@ from typing import Any
 from tune_sgd.settings import checks
 from tune_sgd.settings.declaration import borrowed, setting
 from tune_sgd.settings.groups import (
+    Advice,
     DataSettings,
     PoolSettings,
     RunSettings,
@@ -30,6 +31,12 @@ class FunctionSettings(TrialSettings, PoolSettings, RunSettings):
 
     runner = "tune_sgd.runners.function.runner:FunctionRunner"
     has_flat_names = False
+    advice = Advice(
+        loss_weight="before each backward(), tell trial.loss_weight(n)",
+        summed_loss=" Or call trial.loss_weight('sum') before each backward().",
+        lost_state="Give it state_dict and load_state_dict, and pass it to trial.prepare.",
+        shared_file="Write under trial.folder.",
+    )
 
     train: Callable[..., Any] | None = setting(
         None, checks.function_of("config", "trial"), code=True, required=True

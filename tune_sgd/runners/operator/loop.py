@@ -24,6 +24,7 @@ from tune_sgd.training import health
 from tune_sgd.training.joins import watching_joins
 from tune_sgd.training.own_collectives import names_a_collective
 from tune_sgd.training.results import Result, Work
+from tune_sgd.utils import rehearsal
 from tune_sgd.utils.metrics import (
     checked_metrics,
     merge_loop_results,
@@ -77,8 +78,6 @@ class OperatorLoop:
         steps = kind(state, self.train_loader, self._weights, num_steps)
         with self._watching(steps) if self._own_steps else nullcontext():
             returned = self._run(self.operator.train_epoch, steps, info, training=True)
-        if self._weights.check is not None:
-            self._weights.check.compare(strategy.comm)
         strategy.buffers.share(strategy.comm)
         own = returned, steps.samples, health.weight_norms(strategy.models), state.position.cursor
         returns, samples, norms, cursors = zip(*strategy.comm.gather(own), strict=True)
@@ -190,7 +189,7 @@ class OperatorLoop:
             health.weight_norms(strategy.models) if needs_step and not strategy.updates else None
         )
         is_fresh = not self.train_loader.source.is_prebatched
-        steps.user_steps = UserSteps(self.state, self._weights, is_fresh)
+        steps.user_steps = UserSteps(self.state, is_fresh)
         with steps.user_steps.watching():
             yield
         if before and not strategy.updates and before != health.weight_norms(strategy.models):
@@ -216,6 +215,7 @@ class OperatorLoop:
         self.steps = steps
         try:
             with (
+                rehearsal.in_thread(),
                 state.running_loop(is_whole),
                 watching_joins(state) if comm.size > 1 else nullcontext(),
             ):

@@ -10,7 +10,6 @@ from tune_sgd.data.splitting import even_parts
 from tune_sgd.errors import SettingsError
 from tune_sgd.runners.operator import default_loss
 from tune_sgd.runners.operator.state import OperatorState, Step
-from tune_sgd.training.loss_check import LossCheck
 from tune_sgd.training.optimizer_state import is_stock
 
 #: How the ranks learn each other's weights. "samples": they are the sample counts, which all know.
@@ -43,29 +42,21 @@ class LossWeights:
         self._own_steps = bool({"train_batch", "train_epoch"} & overridden)
         #: The criterion of a run without a loss_creator, to tell it from one that the user chose.
         self.fallback_criterion = torch.nn.MSELoss()
-        #: Set for the call of `train` that is running, if its losses need checking.
-        self.check: LossCheck | None = None
-        self._check = LossCheck()
         #: Whether a training pass holds a collective, so that all ranks must make equally many.
         self.are_parts_collective = False
         #: Class weights on a GPU, their version, and their copy on the CPU.
         self._class_weights: tuple[Any, int, Any] = None, 0, None
 
-    def begin_training(self) -> None:
-        """Turns the check on if the batch is split, and the loss is neither known nor declared."""
+    @property
+    def is_loss_known(self) -> bool:
+        """Whether it is one of torch's, so that it is known what the loss is a mean over."""
         criterion = self._operator.criterion
-        self._class_weights = (None, 0, None)
-        is_known = is_stock(criterion) and criterion is not self.fallback_criterion
-        is_split = self._state.is_split or self.micro_batch_size
-        is_unsure = self._own_loss or self._own_steps or not is_known
-        self.check = self._check if is_split and is_unsure and not self._own_weight else None
+        is_given = is_stock(criterion) and criterion is not self.fallback_criterion
+        is_mean = getattr(criterion, "reduction", None) in ("mean", "batchmean")
+        return is_given and is_mean and not (self._own_loss or self._own_steps)
 
-    def note_loss(self, loss: torch.Tensor, batch: Any, fraction: float, number: int = 0) -> None:
-        """Before the backward pass `number` of this step, which is on `fraction` of its batch."""
-        step = self._state.step
-        if self.check is not None and step.samples:
-            place = self._state.position.global_step, number
-            self.check.note(loss, place, self._size_of(batch), step.weight * fraction)
+    def begin_training(self) -> None:
+        self._class_weights = (None, 0, None)
 
     def weighing(self, batch: Any, whole_data: Any = None) -> Weighing:
         """For batches like this one. `whole_data` is all samples as one batch, if at hand."""

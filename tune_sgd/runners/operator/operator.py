@@ -350,8 +350,6 @@ def _loss(
             f"The loss is of {found}. Expected a tensor with one number, the batch's mean. To "
             "return more than the loss, override train_batch and validate_batch."
         )
-    if training and context.weights.check is not None:
-        context.weights.note_loss(loss, batch, fraction)
     if training:
         context.state.before_backward(loss)
     return loss if fraction * scale == 1.0 else loss * (fraction * scale)

@@ -135,6 +135,9 @@ class OperatorRunner(Runner[OperatorSettings]):
         draws = "a step that draws random numbers" if self.loop.state.draws else None
         return super().depends_on_ranks() or draws
 
+    def is_loss_known(self) -> bool:
+        return self.loop.operator._tune_sgd.weights.is_loss_known
+
     def update_scheduler(self, metric: float | None) -> None:
         schedule = self.loop.state.schedule
         if not schedule.schedulers or schedule.frequency != "manual":

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tune_sgd.settings.checks import accepts, check_count, function_of, refuse
-from tune_sgd.settings.declaration import setting
+from tune_sgd.settings.declaration import borrowed, setting
 from tune_sgd.settings.groups import PoolSettings, RunSettings, TrainingSettings, TrialSettings
 
 Creator = Callable[..., Any]
@@ -66,6 +66,7 @@ class TrainerSettings(PoolSettings, TrainingSettings, RunSettings, Creators):
     """Learns and reports what this many workers would, on any number of real ones up to it. See
     `Using idle workers <workers.rst>`__. In a trial's config it goes under the key
     ``"tune_sgd"``."""
+    check: bool = borrowed(TrialSettings, "check")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,3 +77,9 @@ class OperatorSettings(TrialSettings, TrainerSettings):
     """Each iteration goes on where the last one stopped."""
     validation_steps: int | None = setting(None, check_count, shown="all")
     """Always the first batches, so that scores compare."""
+
+    def for_rehearsal(self, batches: int) -> dict[str, Any]:
+        # The parameter server leaves no rank with the whole gradient.
+        strategy = "ddp" if self.strategy == "ps" else self.strategy
+        steps = self.steps_per_iteration and min(self.steps_per_iteration, batches)
+        return {"strategy": strategy, "steps_per_iteration": steps}

@@ -136,8 +136,6 @@ class TrainingSteps(Steps):
         position.global_step += 1
         self.batches += 1
         self.samples += local.samples
-        if self._weights.check is not None:
-            self._weights.check.compare_now_and_then(self._comm, position.global_step)
         self._state.schedule.tick("batch")
         if local.last:
             self._end_epoch()

@@ -7,9 +7,7 @@ import torch
 
 from tune_sgd.data.batches import first_tensor
 from tune_sgd.errors import SettingsError
-from tune_sgd.runners.operator.loss_weights import LossWeights
 from tune_sgd.runners.operator.state import OperatorState
-from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.training.backward_calls import Backward
 from tune_sgd.training.backward_watcher import BackwardWatcher
 
@@ -17,20 +15,15 @@ from tune_sgd.training.backward_watcher import BackwardWatcher
 class UserSteps:
     """Checks the backward passes of one call of `train`. The iterator calls `end_step`."""
 
-    def __init__(self, state: OperatorState, weights: LossWeights, batches_are_fresh: bool) -> None:
+    def __init__(self, state: OperatorState, batches_are_fresh: bool) -> None:
         """`batches_are_fresh` is False if the dataset itself may keep the batches alive."""
         self._state = state
         self._strategy = state.strategy
-        self._weights = weights
         self._batches_are_fresh = batches_are_fresh
         # Otherwise it does not matter in which step a batch is used.
         is_scheduled = state.schedule.follows("batch", "epoch")
         self._order_matters = self._strategy.comm.size > 1 or is_scheduled
         self._watcher = BackwardWatcher()
-        self._passes = 0
-        #: The count of updates before the traced pass. None if no pass is traced.
-        self._updates_before: int | None = None
-        self._has_reached_any = False
         #: The first batch, and those of the latest steps that had no backward pass.
         self._first: list[weakref.ref[torch.Tensor]] = []
         self._idle: list[weakref.ref[torch.Tensor]] = []
@@ -39,7 +32,6 @@ class UserSteps:
         return self._watcher.watching(self._backward, lambda: self._strategy.in_step)
 
     def end_step(self) -> None:
-        self._excuse_unused_pass()
         step = self._state.step
         tensor = first_tensor(step.batch) if self._batches_are_fresh and step.samples else None
         batch = [] if tensor is None else [weakref.ref(tensor)]
@@ -48,42 +40,16 @@ class UserSteps:
         elif not step.ordinal:
             self._first = batch
         self._watcher.end_step()
-        self._passes = 0
 
     def _backward(self, call: Backward) -> None:
         strategy = self._strategy
-        self._excuse_unused_pass()
         if self._order_matters:
             self._check_order()
-        self._passes += 1
-        before = None
         if not strategy.managing:
             self._state.before_backward(call.loss)
             strategy.keeps_gradients = True
-            if self._weights.check is not None and strategy.in_step and call.loss is not None:
-                self._weights.note_loss(call.loss, self._state.step.batch, 1.0, self._passes)
-                before = self._gradients()
         with strategy.precision.autocast(False):
             call.run()
-        if before is not None:
-            reached = [p for p, mark in self._gradients().items() if mark != before.get(p)]
-            self._watcher.trace(reached)
-            self._has_reached_any = bool(reached)
-            self._updates_before = strategy.updates
-
-    def _excuse_unused_pass(self) -> None:
-        """Takes the last pass's loss out of the check if its gradients were thrown away."""
-        if self._updates_before is None or self._weights.check is None:
-            return
-        was_applied = self._has_reached_any and self._strategy.updates > self._updates_before
-        self._updates_before = None
-        if not (was_applied or self._watcher.still_traced()):
-            self._weights.check.forget((self._state.position.global_step, self._passes))
-
-    def _gradients(self) -> dict[torch.Tensor, tuple[int, int]]:
-        """For each parameter, which tensor its gradient is, and how often that was written to."""
-        parameters = (p for each in self._strategy.optimizers for p in parameters_of(each))
-        return {p: (id(p.grad), p.grad._version) for p in parameters if p.grad is not None}
 
     def _check_order(self) -> None:
         """Raises if this backward pass seems to be on a batch whose step is over."""
