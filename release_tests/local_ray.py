@@ -28,6 +28,8 @@ def keep_ray_local() -> None:
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
         GLOO_SOCKET_IFNAME="lo",
+        WANDB_MODE="offline",
+        WANDB_ERROR_REPORTING="false",
     )
 
 

@@ -1,12 +1,14 @@
-"""Trains across two Ray nodes in network namespaces of its own, then cuts the link between them.
+"""Starts two Ray nodes by the manual's commands, trains across them, and then cuts their link.
 
-It needs root and iproute2. The namespaces have no route to anything but each other.
+It needs root and iproute2. The nodes are network namespaces that can reach only each other.
 """
 
 import os
-import socket
+import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,47 +17,76 @@ import psutil
 
 HEAD, WORKER = "198.18.0.1", "198.18.0.2"
 SPACES = {HEAD: f"tune-sgd-{os.getpid()}-a", WORKER: f"tune-sgd-{os.getpid()}-b"}
-RAY = str(Path(sys.executable).with_name("ray"))
+PAGE = Path(__file__).parent.parent / "docs" / "clusters.rst"
 
 
 def ip(command):
     subprocess.run(["ip", *command.split()], check=True)
 
 
-def inside(address, *command):
-    return subprocess.Popen(["ip", "netns", "exec", SPACES[address], *command])
-
-
-def start_node(address, *options):
-    options = (*options, "--num-cpus=1", f"--node-ip-address={address}", "--block")
-    return inside(address, RAY, "start", "--log-style=record", "--disable-usage-stats", *options)
+def follow_the_manual(folder):
+    """Runs each of its commands on its machine, which has a home and a Ray folder of its own."""
+    homes = {"head": folder / "head", "other": folder / "other"}
+    for home in homes.values():
+        home.mkdir()
+        shutil.copy(Path.home() / "ray_bootstrap_config.yaml", home)
+    script = (
+        f"import runpy, sys; sys.path[:0] = {sys.path!r}; runpy.run_path({__file__!r})['drive']()"
+    )
+    (homes["head"] / "my_sweep.py").write_text(script)
+    token = ""
+    for machine, command in re.findall(r"^ +(head|other)\$ +(.*)", PAGE.read_text(), re.MULTILINE):
+        home = homes[machine]
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        variables = os.environ | {"HOME": str(home), "RAY_TMPDIR": str(home), "PATH": path}
+        command = command.partition("#")[0].replace("HEAD_IP", HEAD).replace("TOKEN", token)
+        inside = [
+            "ip",
+            "netns",
+            "exec",
+            SPACES[HEAD if machine == "head" else WORKER],
+            "bash",
+            "-c",
+        ]
+        output = subprocess.PIPE if "get-auth-token" in command else None
+        ran = subprocess.run(
+            [*inside, command],
+            cwd=home,
+            env=variables,
+            stdout=output,
+            text=True,
+            check=True,
+            timeout=400,
+        )
+        token = ran.stdout or token
 
 
 def main():
-    # As on real machines: nothing tells gloo which interface to use.
+    # As on real machines: nothing tells Ray or gloo which interface to use.
     for name in ("GLOO_SOCKET_IFNAME", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_ADDRESS"):
         del os.environ[name]
-    subprocess.run([RAY, "get-auth-token", "--generate"], check=True, stdout=subprocess.DEVNULL)
     made = []
-    try:
-        for name in SPACES.values():
-            ip(f"netns add {name}")
-            made.append(name)
-        ip(f"link add wire netns {SPACES[HEAD]} type veth peer name wire netns {SPACES[WORKER]}")
-        for address, name in SPACES.items():
-            ip(f"-n {name} address add {address}/30 dev wire")
-            ip(f"-n {name} link set wire up")
-            ip(f"-n {name} link set lo up")
-        start_node(HEAD, "--head", "--port=6379", "--include-dashboard=false")
-        start_node(WORKER, f"--address={HEAD}:6379")
-        sys.exit(inside(HEAD, sys.executable, __file__, "drive").wait(timeout=400))
-    finally:
-        for name in made:
-            # Only this script's processes are in its namespaces.
-            for pid in subprocess.check_output(["ip", "netns", "pids", name]).split():
-                if psutil.pid_exists(int(pid)):
-                    psutil.Process(int(pid)).kill()
-            ip(f"netns delete {name}")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for name in SPACES.values():
+                ip(f"netns add {name}")
+                made.append(name)
+            near, far = SPACES.values()
+            ip(f"link add wire netns {near} type veth peer name wire netns {far}")
+            for address, name in SPACES.items():
+                ip(f"-n {name} address add {address}/30 dev wire")
+                ip(f"-n {name} link set wire up")
+                ip(f"-n {name} link set lo up")
+                # Ray finds its own address by the default route. The other end forwards nothing.
+                ip(f"-n {name} route add default via {WORKER if address == HEAD else HEAD}")
+            follow_the_manual(Path(folder))
+        finally:
+            for name in made:
+                # Only this script's processes are in its namespaces.
+                for pid in subprocess.check_output(["ip", "netns", "pids", name]).split():
+                    if psutil.pid_exists(int(pid)):
+                        psutil.Process(int(pid)).kill()
+                ip(f"netns delete {name}")
 
 
 def listening():
@@ -64,24 +95,21 @@ def listening():
 
 
 def drive():
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
+    # Importing `common` has set these for a Ray on one machine.
+    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1", RAY_ADDRESS="auto", HOME=os.getcwd())
     import ray
 
+    import tune_sgd
     from tests import toys
     from tune_sgd import PyTorchTrainer
 
-    def wait_for(condition):
-        deadline = time.monotonic() + 60
-        while not condition() and time.monotonic() < deadline:
-            time.sleep(0.2)
-
-    def head_listens():
-        with socket.socket() as probe:
-            return probe.connect_ex((HEAD, 6379)) == 0
-
-    wait_for(head_listens)
-    ray.init(address=f"{HEAD}:6379", _node_ip_address=HEAD, logging_level="ERROR")
-    wait_for(lambda: len(ray.nodes()) == 2)
+    tune_sgd.init()
+    # A whole node for each worker.
+    whole = {"resources_per_worker": {"CPU": ray.nodes()[0]["Resources"]["CPU"]}}
+    trainable = PyTorchTrainer.as_trainable(**toys.REGRESSION, **toys.PLAIN, **whole, num_workers=2)
+    experiment = tune_sgd.sweep(trainable, path="sweep", metric="val_loss", max_iterations=1)
+    error = (toys.flat(experiment.best_model(toys.mlp)) - toys.flat(toys.plain_training())).abs()
+    common.target("a sweep's distance from plain PyTorch", error.max().item(), most=1e-5)
 
     def cut_the_link(config):
         model = toys.mlp(config)
@@ -95,6 +123,7 @@ def drive():
         return model
 
     settings = toys.REGRESSION | toys.PLAIN | {"model_creator": cut_the_link, "timeout_s": 10}
+    settings |= whole | {"check": False}  # Its steps would count towards the cut.
     with PyTorchTrainer(**settings, num_workers=2, min_workers=1, max_retries=1) as run:
         first = run.train()
         addresses = run.apply_all_workers(lambda: (ray.util.get_node_ip_address(), listening()))
@@ -111,4 +140,4 @@ def drive():
 
 
 if __name__ == "__main__":
-    drive() if sys.argv[1:] == ["drive"] else main()
+    main()

@@ -28,23 +28,26 @@ PRELOAD = [
 
 class ProcessLauncher(Launcher):
     def launch(self, slots: range) -> list[ReplicaHandle]:
-        return [_ProcessHandle(slot, self._gpu_of(slot)) for slot in slots]
+        return [_ProcessHandle(slot, self._gpu_of(slot), self._gpus()) for slot in slots]
+
+    def _gpus(self) -> list[str]:
+        names = os.getenv("HIP_VISIBLE_DEVICES") or os.getenv("CUDA_VISIBLE_DEVICES") or ""
+        return [name for name in names.split(",") if name]
 
     def _gpu_of(self, slot: int) -> str | None:
         if not (share := self.settings.resources.get("GPU")):
             return None
         index = slot // int(1 / share)
-        names = os.getenv("HIP_VISIBLE_DEVICES") or os.getenv("CUDA_VISIBLE_DEVICES") or ""
-        visible = [name for name in names.split(",") if name]
+        visible = self._gpus()
         return visible[index] if visible[index:] else str(index)
 
 
 class _ProcessHandle(ReplicaHandle):
-    def __init__(self, slot: int, gpu: str | None) -> None:
+    def __init__(self, slot: int, gpu: str | None, gpus: list[str]) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOAD)
         (self._calls, calls), (self._probes, probes) = context.Pipe(), context.Pipe()
-        self._process = context.Process(target=_main, args=(calls, probes, gpu), daemon=True)
+        self._process = context.Process(target=_main, args=(calls, probes, gpu, gpus), daemon=True)
         self._process.start()
         calls.close()
         probes.close()
@@ -74,12 +77,11 @@ class _ProcessHandle(ReplicaHandle):
         return cloudpickle.loads(reply)
 
 
-def _main(calls: Connection, probes: Connection, gpu: str | None) -> None:
+def _main(calls: Connection, probes: Connection, gpu: str | None, gpus: list[str]) -> None:
     gc.freeze()
-    # As in a Ray worker, a replica may have loader subprocesses, and they are forks.
+    # As in a Ray worker, a replica may have loader subprocesses.
     multiprocessing.current_process().daemon = False
-    multiprocessing.set_start_method("fork", force=True)
-    replica = Replica(gpu)
+    replica = Replica(gpu, gpus)
     threading.Thread(target=_serve, args=(probes, replica.call), daemon=True).start()
     _serve(calls, replica.run)
 

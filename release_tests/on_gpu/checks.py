@@ -1,5 +1,6 @@
 """What the trainer with creators must get right on a GPU."""
 
+import functools
 import gc
 import os
 import subprocess
@@ -8,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -15,9 +17,15 @@ from torch.utils.data import TensorDataset
 
 from on_gpu.machine import SkippedError
 from tests import toys
+from tests.checks import loops
 from tests.faults import fired, with_faults
+from tests.growing import Growing
 from tests.quick_trainer import begin
+from tests.trials import Trials, spec_of
 from tune_sgd import ReplicaError
+from tune_sgd.pool.pace import Pace
+from tune_sgd.runners.function.settings import FunctionSettings
+from tune_sgd.runners.operator.settings import OperatorSettings
 
 #: One sum after the backward pass, DDP's buckets, and the parameter server.
 EXCHANGES = [{}, toys.BUCKETS, {"strategy": "ps"}]
@@ -103,7 +111,7 @@ def _random_model(config):
 
 def virtual_workers(machine):
     random = {"model_creator": _random_model, "batch_size": 16, "dataloader_config": {}}
-    with machine.trainer(2, shared=True, **random) as real:
+    with machine.trainer(2, shared=True, sync_batch_norm=False, **random) as real:
         real.train()
         expected = toys.weights(real)
     with machine.trainer(**random, virtual_workers=2) as virtual:
@@ -200,6 +208,77 @@ def memory_is_freed_between_trials(machine):
     assert held[2] - held[0] < (held[1] - held[0]) / 10, held
 
 
+def peak_memory_is_each_trials_own(machine):
+    if not machine.has_gpu:
+        raise SkippedError("torch counts it for GPUs only")
+    peaks = []
+    with machine.trainer() as run:
+        for config in ({"width": 2**22}, {}):
+            begin(run, **machine.settings(config=config)).train(2)
+            peaks += run.apply_all_workers(torch.cuda.max_memory_allocated)
+    assert peaks[1] < peaks[0] / 2, peaks
+
+
+def a_trial_grows(machine):
+    """From the last GPU, so that a rank's number is not its GPU's."""
+    settings = machine.settings(2) | {"num_workers": 1, "max_workers": 2, "steps_per_iteration": 6}
+    growing = Growing()
+    with pytest.MonkeyPatch.context() as patch:
+        record = Pace.record
+        patch.setattr(Pace, "record", lambda pace, size, _: record(pace, size, 3600 / size))
+        if machine.has_gpu:
+            shown = os.getenv("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2]
+            patch.setenv("CUDA_VISIBLE_DEVICES", ",".join(sorted(shown, reverse=True)))
+        try:
+            assert growing.start(spec_of(OperatorSettings, **settings)).sizes(0, 1, 1)[-1] == 2
+            growing.on_ranks(_wait_as_accelerate_does)
+            toys.assert_close(growing.weights(), machine.plain(), 1e-4)
+        finally:
+            growing.close()
+
+
+def _wait_as_accelerate_does():
+    is_on_gpu = torch.cuda.is_initialized()
+    dist.barrier(device_ids=[int(os.environ["LOCAL_RANK"])] if is_on_gpu else None)
+
+
+def the_check_tells_good_loops_from_bad(machine):
+    """Under the GPU's own dropout kernels, rounding and backward thread."""
+
+    def summed(model, x, y):
+        return loops.mean_loss(model, x, y) * len(x)
+
+    def scored(config, trial, loss):
+        model, optimizer, loader = loops.prepared(config, trial)
+        for _ in trial.epochs(3):
+            for x, y in loader:
+                loops.step(optimizer, value := loss(model, x + torch.randn_like(x), y))
+            trial.report(loss=value)
+
+    trials = Trials()
+    try:
+        for loss, outcome in ((loops.mean_loss, "same"), (summed, "differs")):
+            train = functools.partial(scored, loss=loss)
+            trials.start(spec_of(FunctionSettings, train=train, **machine.pool(2, shared=True)))
+            assert loops.finding(trials, "workers").outcome == outcome
+            assert loops.finding(trials, "pause").outcome == "same"
+    finally:
+        trials.close()
+
+
+def an_optimizer_in_a_hook_is_refused(machine):
+    def train(config, trial):
+        model, _, loader = loops.prepared(config, trial)
+        inner = torch.optim.SGD(model[0].parameters(), 0.1)
+        model[0].bias.register_post_accumulate_grad_hook(lambda _: inner.step())
+        for _, (x, y) in trial.steps(1, loader):
+            loops.mean_loss(model, x, y).backward()
+
+    trials = Trials()
+    with pytest.raises(ReplicaError, match="was not prepared"):
+        trials.start(spec_of(FunctionSettings, train=train, **machine.pool())).rows()
+
+
 def _watched_classifier(config):
     """From its third step to its eighth, anything that waits for the GPU raises."""
     model, calls = toys.classifier(config), []
@@ -253,5 +332,6 @@ ALL = [
     *(fsdp_on_nccl, fsdp_sharing_a_gpu),
     *(a_checkpoint_opens_with_no_gpu, data_drawn_on_the_device_is_alike),
     *(memory_is_freed_between_trials, the_step_never_waits_for_the_gpu),
-    each_fork_sees_its_own_gpu,
+    *(each_fork_sees_its_own_gpu, peak_memory_is_each_trials_own, a_trial_grows),
+    *(the_check_tells_good_loops_from_bad, an_optimizer_in_a_hook_is_refused),
 ]

@@ -32,11 +32,24 @@ def transformer(width):
     return nn.Sequential(nn.Embedding(1000, 6 * width), *layers, *head)
 
 
+class Recurrent(nn.Module):
+    """cuDNN rebuilds its dropout state after each seed, and so in each step of a trial."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.lstm = nn.LSTM(16, 4 * width, 2, dropout=0.2, batch_first=True)
+        self.head = nn.Linear(4 * width, 10)
+
+    def forward(self, inputs):
+        return self.head(self.lstm(inputs)[0][:, -1])
+
+
 #: Each model by its width, its inputs by their count and side, and the most that its ratio may be.
 TASKS = {
     "MLP": (lambda width: models.mlp(784, 4 * width, 10), lambda n, _: torch.randn(n, 784), None),
     "ResNet": (resnet, lambda n, side: torch.randn(n, 3, side, side), 1.02),
     "transformer": (transformer, lambda n, side: torch.randint(1000, (n, 4 * side)), 1.02),
+    "LSTM": (Recurrent, lambda n, side: torch.randn(n, side, 16), None),
 }
 
 

@@ -72,6 +72,29 @@ def test_a_masked_mean_learns_what_it_does_on_one_worker(trials):
     torch.testing.assert_close(weights(5), weights(0))
 
 
+def test_clipping_does_not_hide_a_summed_loss(trials):
+    def train(config, trial):
+        model, optimizer, loader = prepared(config, trial)
+        for _, (x, y) in trial.steps(9, loader):
+            optimizer.zero_grad()
+            over_a_constant(model, x, y).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+            optimizer.step()
+
+    assert "a sum over the batch" in finding(trials.of(train), "workers").detail
+
+
+def test_a_model_that_sees_its_padding_is_told_so(trials):
+    def train(config, trial):
+        model = nn.EmbeddingBag(20, 2)
+        loader = DataLoader(well_known.sentences(40, 0), 4, collate_fn=well_known.padded)
+        model, optimizer, loader = trial.prepare(model, torch.optim.SGD(model.parameters()), loader)
+        for _, tokens in trial.steps(9, loader):
+            step(optimizer, model(tokens).square().mean())
+
+    assert "mask or pack the padding" in finding(trials.of(train), "workers").detail
+
+
 def test_a_hook_that_clamps_each_ranks_gradient(trials):
     def make():
         model = nn.Linear(6, 2)
@@ -158,6 +181,9 @@ GOOD = {
     "unseeded noise": noisy(lambda x: torch.tensor(np.random.default_rng().normal(size=x.shape))),
     "gamma noise": noisy(lambda x: torch.distributions.Beta(x.abs() + 0.1, 1.0).sample()),
     "masked mean": masked,
+    "reciprocal": lambda m, x, y: (
+        (m(x)[:, 0] * x[:, 0].abs()).sum() * x[:, 0].abs().sum().reciprocal()
+    ),
     "penalty": lambda m, x, y: (
         mean_loss(m, x, y) + sum(p.square().sum() for p in m.parameters()) / 2
     ),

@@ -16,11 +16,12 @@ from tune_sgd.utils.serialization import Serialized
 def pretend_cuda(put=setattr):
     """`torch.cuda.pretended` is the GPU's generator, and `freed` counts `empty_cache()`."""
     cuda, generator = torch.cuda, torch.Generator()
-    vars(cuda).update(pretended=generator, freed=[])
+    vars(cuda).update(pretended=generator, freed=[], resets=[])
     put(cuda, "is_initialized", lambda: True)
     put(cuda, "manual_seed", generator.manual_seed)
     put(cuda, "get_rng_state", generator.get_state)
     put(cuda, "set_rng_state", generator.set_state)
+    put(cuda, "reset_peak_memory_stats", lambda: cuda.resets.append(None))
     put(cuda, "empty_cache", lambda: cuda.freed.append(None))
 
 
@@ -38,6 +39,7 @@ def test_data_seed_seeds_the_gpu_and_each_trial_frees_its_memory(trainer):
         for drawn in run.apply_all_operators(lambda operator: operator.config["drawn"]):
             assert torch.equal(drawn, expected)
         assert run.apply_all_workers(lambda: len(torch.cuda.freed)) == [1 + seed] * 2
+        assert run.apply_all_workers(lambda: len(torch.cuda.resets)) == [1 + seed] * 2
 
 
 def test_an_isolated_block_leaves_the_gpus_generator_as_it_was(monkeypatch):

@@ -91,3 +91,13 @@ def test_a_survivor_that_cannot_save_is_not_waited_for_forever(trainer, tmp_path
 )
 def test_nccls_own_errors_are_not_taken_for_a_slow_peer(text, kind):
     assert Failure.of(dist.DistBackendError(text)).kind == kind
+
+
+def test_a_barrier_names_no_gpu_since_local_rank_may_be_anothers(trainer, tmp_path, monkeypatch):
+    def hook():
+        imitate_nccl(str(tmp_path))
+        dist.barrier = lambda group, async_op, device_ids: device_ids
+
+    monkeypatch.setattr("tune_sgd.pool.ranks.choose_backend", lambda *_: "nccl")
+    run = trainer(initialization_hook=hook)
+    assert run.apply_all_workers(lambda: dist.barrier(device_ids=[7])) == [None, None]

@@ -51,3 +51,12 @@ def test_fits_agrees_with_trying_every_placement(cpus, head, worker, count, stra
 )
 def test_a_shortfall_names_only_fixes_that_help(cpus, settings, expected):
     assert shortfall([{"CPU": n} for n in cpus], PoolSettings(**settings), 1) == expected
+
+
+@pytest.mark.parametrize(
+    ("count", "fraction", "fit"), [(3, 0.6, 0), (5, 0.4, 0), (4, 0.4, 1), (20, 0.1, 1)]
+)
+def test_a_fraction_comes_from_one_gpu(count, fraction, fit):
+    pool = PoolSettings(num_workers=count, resources_per_worker={"GPU": fraction})
+    fault = shortfall([{"CPU": 32, "GPU": 2}], pool)
+    assert fault is None if fit else f"a GPU holds {int(1 / fraction)} of them" in fault

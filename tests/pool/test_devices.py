@@ -9,9 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ray import tune
 
+from tests import toys
 from tests.trial import sweeps
+from tests.trials import spec_of
 from tune_sgd import SettingsError
+from tune_sgd.patches.cluster import machine_gpus
 from tune_sgd.pool.ranks import ReplicaLocation, assign_ranks, choose_backend, visible_gpus
+from tune_sgd.runners.operator.settings import OperatorSettings
 from tune_sgd.settings.groups import PoolSettings
 from tune_sgd.utils.serialization import Serialized
 
@@ -106,3 +110,19 @@ def test_trials_never_share_a_gpu(start_ray, tmp_path, monkeypatch):
             assert [chosen] == given_by_ray
             assert set(visible.split(",")) == {gpu for gpu, *_ in row["replicas"]}
     start_ray(None)
+
+
+def test_the_ranks_of_a_grown_pool_see_each_others_gpus(growing, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    settings = {"use_gpu": True, "backend": "gloo", "initialization_hook": pretend_cuda}
+    spec = spec_of(OperatorSettings, **toys.REGRESSION, **settings, num_workers=1, max_workers=3)
+    assert growing.start(spec).sizes(0, 2, 2)[-1] == 3
+    seen = growing.on_ranks(lambda: (os.environ["CHOSEN"], os.environ["CUDA_VISIBLE_DEVICES"]))
+    assert seen == [(gpu, "4,5,6") for gpu in "456"]
+
+
+def test_a_replica_knows_the_gpus_that_ray_has_on_its_machine(big_ray):
+    task = ray.remote(num_gpus=1)(lambda: (machine_gpus(), str(ray.get_gpu_ids()[0])))
+    names, own = ray.get(task.remote())
+    assert len(set(names)) == 4
+    assert own in names

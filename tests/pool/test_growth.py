@@ -1,6 +1,8 @@
 """max_workers on plain processes."""
 
+import concurrent.futures
 import os
+import time
 import warnings
 
 import pytest
@@ -159,3 +161,15 @@ def test_a_result_that_depends_on_the_cluster_gets_one_warning(growing, settings
         growing.start(operator_spec(**settings)).sizes(0, 0)
     said = [str(each.message) for each in caught if "virtual_workers" in str(each.message)]
     assert [cause in each for each in said] == [True] * bool(cause)
+
+
+def test_after_a_replica_has_found_no_room_none_is_borrowed_for_a_while(growing):
+    growing.start(operator_spec()).sizes(0)
+    standby = growing.growth._standby
+    standby.borrow(1)
+    (handle,) = growing.lender.lent
+    handle.placed = concurrent.futures.Future()  # As Ray's, while it has no room for the actor.
+    standby._starting[handle] = handle.placed, time.monotonic() - 60
+    assert standby.ready(0) == 0
+    standby.borrow(1)
+    assert (len(standby), standby.failure) == (0, None)

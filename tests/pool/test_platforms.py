@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import multiprocessing
 import re
 import socket
 import subprocess
@@ -96,3 +97,20 @@ def test_a_stuck_replica_is_asked_for_its_stack_under_ray_client(small_ray, tmp_
         finally:
             server.kill()
     assert re.search(r"(?s)Rank 1 on .* is stuck.*in stuck_in_here", error), error
+
+
+def test_a_loader_that_is_not_ours_takes_the_classes_of_a_script(trials):
+    class Points(Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return index
+
+    def train(config, trial):
+        options = {"multiprocessing_context": "spawn", "collate_fn": lambda rows: sum(rows)}
+        trial.report(total=sum(DataLoader(Points(), 2, num_workers=1, timeout=60, **options)))
+        trial.report(method=multiprocessing.get_start_method())
+
+    (row,) = trials.of(train, 1).rows()
+    assert (row["total"], row["method"]) == (6, "fork")

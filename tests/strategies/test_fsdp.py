@@ -507,3 +507,21 @@ def test_a_loop_learns_what_it_does_on_one_worker(trials, tmp_path):
     torch.testing.assert_close(outcome(3, trials.save()), expected, rtol=0, atol=1e-5)
     with pytest.raises(SettingsError, match="taken from its model before"):
         trials.of(loop, 3, settings={"strategy": "fsdp"}, stale=True).rows()
+
+
+def test_whole_weights_need_no_gather_that_gloo_lacks_on_a_gpu(trials):
+    def train(config, trial):
+        from torch.distributed import _functional_collectives as collectives
+
+        from tune_sgd.strategies.fsdp import scalars
+
+        model = nn.Sequential(nn.Linear(3, 4))
+        expected = model[0].weight.detach().clone()
+        trial.prepare(model)
+        scalars.lacks_torchs_gather = lambda server: True
+        collectives.all_gather_tensor = collectives.all_gather_single = None
+        for _ in trial.epochs(1):
+            trial.report(error=(model[0].weight.full_tensor() - expected).abs().sum())
+
+    settings = {"strategy": "fsdp", "checkpoint_frozen": False}
+    assert trials.of(train, 3, settings=settings).rows()[0]["error"] == 0

@@ -2,6 +2,8 @@ import json
 import os
 import random
 import sys
+import tempfile
+import types
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests import toys
 from tests.toys import PLAIN, REGRESSION, assert_close, plain_training
 from tests.trial import sweeps
-from tune_sgd import PyTorchTrainable, PyTorchTrainer, TrainingOperator, load_model
+from tune_sgd import CheckpointError, PyTorchTrainable, PyTorchTrainer, TrainingOperator, load_model
 from tune_sgd.patches.cluster import may_autoscale
 
 
@@ -210,3 +212,15 @@ def test_a_cluster_that_may_autoscale_is_waited_for(start_ray, monkeypatch, capl
         PyTorchTrainer(**REGRESSION, num_workers=2, start_timeout_s=1)
     assert "Waiting for the cluster to grow: num_workers=2 needs 2 CPUs" in caplog.text
     start_ray(None)
+
+
+def test_a_full_temporary_folder_is_named_with_its_variable(tmp_path):
+    class Full(sweeps.trainable(num_workers=0)):
+        def _live_session(self):
+            return types.SimpleNamespace(save=self.fail)
+
+        def fail(self, path, durable):
+            raise CheckpointError(f"Cannot write {path}: No space left on device.")
+
+    with pytest.raises(CheckpointError, match=r"No space left.*set TMPDIR"):
+        Full.__new__(Full).save_checkpoint(tempfile.gettempdir())

@@ -19,7 +19,7 @@ def digests_of(state: Mapping[str, Any]) -> dict[str, int]:
     plain = {
         name: value
         for name, value in state.items()
-        if (type(value) is nn.Parameter and value.layout == torch.strided)
+        if (issubclass(type(value), nn.Parameter) and value.layout == torch.strided)
         or dtensors.is_sharded(value)
     }
     # Tied weights are read once.
@@ -44,5 +44,5 @@ def differing(state: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
 
 
 def _digest(tensor: torch.Tensor) -> int:
-    values = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    values = tensor.data.cpu().contiguous().view(-1).view(torch.uint8).numpy()
     return zlib.crc32(values.data, zlib.crc32(f"{tensor.dtype} {tuple(tensor.shape)}".encode()))

@@ -1,6 +1,7 @@
 """A model's weights as a checkpoint holds them."""
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +64,12 @@ def check_weights(
                 f"it is of another architecture ({'; '.join(faults[:3])}{more}). Use the "
                 "model_creator and config that it was saved with"
             )
+        for key in _quantization_keys(model, own):
+            if not torch.equal(own[key].cpu(), weights[key].cpu()):
+                raise CheckpointError(
+                    f"its {key} is not the model's, and cannot be loaded. Build the model on the "
+                    "same backbone: the same pretrained files and quantization"
+                )
         if others := frozen.differing(own, weights):
             raise CheckpointError(
                 f"it leaves out its frozen weights, and {len(others)} of them are not as they were "
@@ -88,7 +95,18 @@ def load_weights(
                 dtensors.local(own).copy_(dtensors.own_rows(value, own))
             else:
                 state[key] = value if isinstance(value, torch.Tensor) else decode(value, own)
+        for key in _quantization_keys(model, state):
+            del state[key]
         model.load_state_dict(state)
+
+
+def _quantization_keys(model: nn.Module, keys: Iterable[str]) -> list[str]:
+    """Keys under a parameter, such as "weight.absmax". bitsandbytes writes but never reads them."""
+    names = {bare_name(name) for name, _ in model.named_parameters(remove_duplicate=False)}
+    owners = (
+        (key, itertools.accumulate(bare_name(key).split(".")[:-1], "{}.{}".format)) for key in keys
+    )
+    return [key for key, prefixes in owners if not names.isdisjoint(prefixes)]
 
 
 def _free_buffers(

@@ -41,7 +41,7 @@ def compare(rehearser: Rehearser) -> Finding:
         "differs",
         f"After a pause, {what}. So the loop changes something that no checkpoint holds, such as "
         f"an object or a generator of its own, or an iterator. {advice.lost_state} "
-        "Or use a scheduler that does not pause trials, such as 'asha'.",
+        "Until then no scheduler may pause trials, and a crashed one starts again from its top.",
     )
 
 

@@ -11,6 +11,7 @@ from tune_sgd.checks.differences import LEARNING, Difference, Numbers
 from tune_sgd.checks.findings import Finding
 from tune_sgd.checks.rehearser import Rehearser, Run
 from tune_sgd.settings.spec import RunSpec
+from tune_sgd.utils.rehearsal import BATCHES
 
 #: For the gradients and the scores in float32, and with fewer digits.
 _TOLERANCE = {False: 1e-3, True: 3e-2}
@@ -60,8 +61,12 @@ def compare(rehearser: Rehearser, with_metrics: bool = True) -> Finding:
     found = differences.true_difference(pair, control, tolerance_of)
     if found is None:
         return Finding("workers", "same", f"One worker agrees with {parts}.")
-    describe = _about_gradients if found.name == LEARNING else _about_metric
-    return Finding("workers", "differs", describe(found, first, parts, rehearser.spec))
+    if found.name != LEARNING:
+        return Finding("workers", "differs", _about_metric(found, first, parts, rehearser.spec))
+    widths = [notes.widths[:BATCHES] for notes in first.ranks]
+    is_padded = rehearser.workers > 1 and any(w != alone[0].notes.widths[:BATCHES] for w in widths)
+    detail = _about_gradients(found, first, parts, rehearser.spec, is_padded)
+    return Finding("workers", "differs", detail)
 
 
 def _why_not(run: Run) -> str | None:
@@ -114,17 +119,26 @@ def _parts(rehearser: Rehearser) -> str:
     return f"{rehearser.workers} workers" if rehearser.workers > 1 else "its micro-batches"
 
 
-def _about_gradients(found: Difference, run: Run, parts: str, spec: RunSpec[Any]) -> str:
+def _about_gradients(
+    found: Difference, run: Run, parts: str, spec: RunSpec[Any], is_padded: bool
+) -> str:
     lines = run.notes.lines
     weigh = spec.settings.advice.loss_weight
     start = f"With {parts}, the gradient differs from one worker's by {min(found.size, 1):.1%}."
     if "autograd.grad" in lines:
         return (
             f"{start} At {lines['autograd.grad']}, autograd.grad gives the gradient of a worker's "
-            "own part of the batch. Train by backward(), or use one worker."
+            "own part of the batch. Read `.grad` after backward() instead, or use one worker."
+        )
+    is_shrunk = found.size < math.inf and _is_shrunk(found)
+    if is_padded and not is_shrunk:
+        start += (
+            " Each worker pads its part of a batch to another length. If the model's output "
+            "depends on that, mask or pack the padding inside the model, or pad to a fixed length. "
+            "If not, the cause is in the loss."
         )
     start += f" The loss comes from {lines['loss']}." if "loss" in lines else ""
-    if found.size < math.inf and _is_shrunk(found):
+    if is_shrunk:
         return (
             f"{start} It looks like a sum over the batch, perhaps divided by a constant, but the "
             "parts of a batch are averaged. Use reduction='mean', or divide by the batch's length."
@@ -135,8 +149,8 @@ def _about_gradients(found: Difference, run: Run, parts: str, spec: RunSpec[Any]
         f"{start} Each worker computes the loss on its own part of a batch, so it must be a mean "
         f"over samples. For a mean over something else, such as tokens or a mask: {weigh} what "
         "the loss is a mean over. Make each sum over samples a mean. If the loss compares samples, "
-        "as a contrastive or dice loss does, gather its inputs from all workers first. Unmasked "
-        "padding, a hook that clamps gradients and a running statistic do this too."
+        "as a contrastive or dice loss does, gather its inputs from all workers first. A hook "
+        "that clamps gradients, and a running statistic, do this too."
     )
 
 

@@ -6,8 +6,11 @@ class's name, and so fails on them. Batches are always pickled; the dataset is o
 
 import collections
 import io
+import multiprocessing
 import pickle
+import sys
 from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -27,6 +30,25 @@ def _by_value(value: Any) -> bytes:
     buffer = io.BytesIO()
     _SubprocessPickler(buffer).dump(value)
     return buffer.getvalue()
+
+
+def prepare_subprocesses() -> None:
+    """In a replica: lets any loader of the user's start subprocesses, also one that is not ours."""
+    if sys.platform == "linux":
+        # Python 3.14 would start a new interpreter for each, which imports torch again.
+        multiprocessing.set_start_method("fork", force=True)
+    ForkingPickler.reducer_override = _by_value_if_nameless  # type: ignore[method-assign,assignment]
+
+
+def _by_value_if_nameless(pickler: object, value: Any) -> Any:
+    """For a class or function that another process could not import."""
+    if not isinstance(value, type | FunctionType):
+        return NotImplemented
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    is_named = found is value or value.__module__ == "builtins"
+    return NotImplemented if is_named else (pickle.loads, (_by_value(value),))
 
 
 class PicklesByValue:

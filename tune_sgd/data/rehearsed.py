@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import SequentialSampler, Subset
 
+from tune_sgd.data.batches import leaves
 from tune_sgd.data.order import epoch_order
 from tune_sgd.data.ray_rows import RayRows
 from tune_sgd.data.source import Source
@@ -58,6 +59,9 @@ def announced(
         running.rows = _shuffled(part) if is_shuffled else list(part)
         running.total = local.total
         running.batches.append((source.role, local.total))
+        running.widths.append(
+            [tuple(t.shape[1:]) for t in leaves(local.batch) if hasattr(t, "shape")]
+        )
         if is_cut and sum(local.cursor.samples) >= BATCHES:
             yield local._replace(last=True)
             return

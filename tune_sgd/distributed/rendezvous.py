@@ -73,6 +73,7 @@ class Rendezvous:
         if info.backend != "shm" or info.size == 1:
             comm = Communicator(info.rank, info.size, device, info.backend)
             if info.backend == "nccl" and info.size > 1:
+                _ignore_devices_of_barriers()
                 # Destroying NCCL waits for all ranks. A rank that has failed can close this group
                 # alone, which frees the others to join it there.
                 comm.control = dist.new_group(backend="gloo", timeout=timeout)
@@ -113,6 +114,24 @@ def select_device(gpu_index: int | None) -> torch.device:
         )
     torch.cuda.set_device(gpu_index)
     return torch.device("cuda", gpu_index)
+
+
+@functools.cache
+def _ignore_devices_of_barriers() -> None:
+    """accelerate names the GPU by LOCAL_RANK, which in a grown pool may be another rank's.
+
+    Without a device, the barrier goes through gloo.
+    """
+    original = dist.barrier
+
+    @functools.wraps(original)
+    def barrier(
+        group: Any = None, async_op: bool = False, device_ids: Any = None, **more: Any
+    ) -> Any:
+        is_own_group = group not in (None, dist.group.WORLD)
+        return original(group, async_op, device_ids if is_own_group else None, **more)
+
+    dist.barrier = barrier
 
 
 def _interface_of(address: str) -> str | None:

@@ -32,7 +32,7 @@ _NAMES = {
     "fit_loop.epoch_loop.val_loop": "run setup_data _evaluation_step _store_dataloader_outputs "
     "_results _combined_loader __class__._is_sequential _max_batches on_run_end "
     "__class__._should_reload_val_dl _last_val_dl_reload_epoch",
-    "_logger_connector": "on_batch_end on_epoch_end _callback_metrics _first_loop_iter",
+    "_logger_connector": "on_batch_end on_epoch_end teardown _callback_metrics _first_loop_iter",
     "_data_connector": "prepare_data",
 }
 _Action = Callable[[], object]
@@ -96,6 +96,10 @@ class TrainerInternals:
     def skip_sigterm_broadcast(self) -> None:
         """Saves a round trip in each batch. The fit's thread gets no signals to broadcast."""
         self._batches._broadcast_sigterm_tensor = lambda: None
+
+    def keep_metrics_on_device(self) -> None:
+        """At the end of `fit`, Lightning would copy them, and old values would pass for new."""
+        self._logging.teardown = lambda: None
 
     def around_loader_hooks(self, context: Callable[[str], AbstractContextManager[None]]) -> None:
         """`context(role)` is entered wherever Lightning may ask for new loaders."""

@@ -31,7 +31,7 @@ from tune_sgd.runners.paused_thread import Stop
 from tune_sgd.training.results import Moment
 from tune_sgd.utils.metrics import plain
 from tune_sgd.utils.seeding import seed_all
-from tune_sgd.utils.wrapping import after, before, replaced
+from tune_sgd.utils.wrapping import after, before, replaced, wrap
 
 # Imported as the replica starts, so that garbage collections between trials skip its objects.
 importlib.import_module(packages.NAMES[importlib.util.find_spec("lightning") is None])
@@ -90,6 +90,17 @@ class LightningFit(Fit[LightningSettings]):
             for each in filter(None, [trainer.datamodule, self._module]):
                 each.teardown("fit")
             raise
+
+    def close(self) -> None:
+        """Lightning takes the unwinding of a trial that Tune has ended or paused for a failure."""
+        if hasattr(self, "_loops") and not self.thread.has_ended:
+            trainer = self._trainer
+            trainer.callbacks = []
+            if trainer.datamodule is not None:
+                trainer.datamodule.on_exception = lambda exception: None
+            for logger in trainer.loggers:
+                wrap(logger, "finalize", lambda finalize, status: finalize("success"))
+        super().close()
 
     def take_logged(self) -> dict[str, Any]:
         now = dict(self._loops.callback_metrics())
@@ -225,6 +236,7 @@ class LightningFit(Fit[LightningSettings]):
         self._reported = {}
         loops.replace_prepare_data(self._prepare_data)
         loops.skip_sigterm_broadcast()
+        loops.keep_metrics_on_device()
         loops.before_reading_logs(self._flush_late_logs, self._flush_epoch)
         loops.at_start(self._begin)
         loops.before_epoch(lambda: self.seed_alike("epoch"))
@@ -263,7 +275,7 @@ class LightningFit(Fit[LightningSettings]):
         roots = {
             **by_class(c for c in users if c not in saving),
             **{f"beside {k}": (c, _other_than(c, list)) for k, (c, _) in by_class(saving).items()},
-            **{k: (m, ()) for k, m in metrics_in(self._module, trainer.callbacks).items()},
+            **{k: (m, ["_device"]) for k, m in metrics_in(self._module, trainer.callbacks).items()},
             "module": (self._module, lightnings),
         }
         if (data := trainer.datamodule) is not None:

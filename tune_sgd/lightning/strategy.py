@@ -117,6 +117,9 @@ class ReplicaStrategy:
     def configure_ddp(self) -> None:
         """Does nothing, since the trial averages the gradients."""
 
+    def teardown(self) -> None:
+        """Does nothing. Lightning would copy the model and the optimizers to the host."""
+
     def setup(self, trainer: Any) -> None:
         self._base.setup(trainer)
         self._owner.on_optimizers_built()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import ray
 from ray.util.placement_group import PlacementGroup
 
+from tune_sgd.patches.changes import warning_if_changed
 from tune_sgd.utils.bundles import fits
 
 if TYPE_CHECKING:
@@ -36,6 +37,16 @@ def may_autoscale() -> bool:
     except Exception as error:
         logger.warning("Cannot tell whether this Ray autoscales (%r), so assuming it may.", error)
         return True
+
+
+def machine_gpus() -> tuple[str, ...]:
+    """In a worker: Ray's GPUs on its machine, as CUDA_VISIBLE_DEVICES would name them."""
+    with warning_if_changed("the workers of a grown trial do not see each other's GPUs"):
+        node = ray.get_runtime_context().get_node_id()
+        count = next(int(n["Resources"].get("GPU", 0)) for n in ray.nodes() if n["NodeID"] == node)
+        names = ray._private.worker.global_worker.original_visible_accelerator_ids["GPU"]
+        return tuple(map(str, range(count) if names is None else names[:count]))
+    return ()
 
 
 def remove_group(group: PlacementGroup) -> None:

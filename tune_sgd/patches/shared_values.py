@@ -20,7 +20,7 @@ def get(key: str) -> Any:
 
 
 def _call(name: str, key: str, *args: Any, **kwargs: Any) -> Any:
-    with refusing_if_changed("trials cannot share the check. Set check=False"):
+    with refusing_if_changed("the driver cannot tell its trials of the sweep"):
         from ray.experimental import internal_kv
 
         function = getattr(internal_kv, f"_internal_kv_{name}")

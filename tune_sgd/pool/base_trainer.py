@@ -1,5 +1,6 @@
 """`BaseTrainer`: what `PyTorchTrainer` and `DistributedSGD` share."""
 
+import dataclasses
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Any, Generic, Self
 
 from tune_sgd.pool.launchers.base import Launcher
 from tune_sgd.pool.pool import Pool
+from tune_sgd.pool.script_switches import script_switches
 from tune_sgd.pool.session import RunnerT, Session
 from tune_sgd.settings.checks import function_of
 from tune_sgd.settings.groups import PoolSettings
@@ -27,6 +29,7 @@ class BaseTrainer(Generic[RunnerT]):
         self._replicas_per_machine = replicas_per_machine
         sources = [each.serialize(self._launcher_class().serialized) for each in sources]
         spec = resolve(group, *sources, default_seed=secrets.randbits(31))
+        spec = dataclasses.replace(spec, switches=script_switches())
         self._session: Session[RunnerT] = Session(Pool(self._new_launcher(spec.pool), spec), spec)
 
     @contextmanager

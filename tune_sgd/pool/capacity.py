@@ -43,6 +43,8 @@ def shortfall(
             f"needs {dict(worker)} for each worker on one machine, placed by {strategy}, and "
             f"{owner} has no such room"
         )
+        if 0 < (fraction := worker.get("GPU", 0)) < 1:
+            cause += f", where a GPU holds {int(1 / fraction + 1e-9)} of them"
         if strategy.startswith("STRICT"):
             fixes.append("set placement_strategy='PACK'")
     fix = ", or ".join(fixes or ["lower resources_per_worker", "give Ray more"])

@@ -27,6 +27,10 @@ _CLOSE_S = 5.0
 _T = TypeVar("_T")
 
 
+def may_grow(spec: RunSpec[Any]) -> bool:
+    return (getattr(spec.settings, "max_workers", None) or 0) > max(1, spec.pool.num_workers)
+
+
 class Pool:
     """Launches its replicas side by side as it is made. `form` waits for them."""
 
@@ -40,6 +44,7 @@ class Pool:
         self.launcher = launcher
         self._runner = spec.settings.runner
         self._hook = spec.initialization_hook
+        self.may_grow = may_grow(spec)
         # A hook may set variables that torch reads as it is imported.
         launcher.needs_new_processes = self._hook is not None
         #: The replicas, by rank, and those that are not part of the group yet.
@@ -297,7 +302,7 @@ class Pool:
         """Starts a new replica. One that has started already leaves its last group instead."""
         if handle.gpus is not None:
             return handle.call(lambda replica: replica.leave())
-        gpus = visible_gpus(here, pool)
+        gpus = visible_gpus(here, pool, self.may_grow)
         handle.location = here
         handle.gpus = gpus
         return handle.call(lambda r: r.start(self._runner, self._hook, gpus, self._cpus))

@@ -17,16 +17,24 @@ class ReplicaLocation:
     name: str
     #: The GPU that Ray gave it, as CUDA_VISIBLE_DEVICES would name it: an index or a UUID.
     gpu: str | None = None
+    #: All that Ray has on its machine.
+    machine_gpus: tuple[str, ...] = ()
 
 
 Locations = Sequence[ReplicaLocation]
 
 
-def visible_gpus(location: ReplicaLocation, locations: Locations) -> list[str]:
-    """The pool's GPUs on this replica's machine. NCCL needs to see them to copy between them."""
+def visible_gpus(
+    location: ReplicaLocation, locations: Locations, may_grow: bool = False
+) -> list[str]:
+    """The pool's GPUs on this replica's machine. NCCL needs to see them to copy between them.
+
+    A process cannot see more GPUs later, so in a pool that `may_grow` it sees all from its start.
+    """
     if location.gpu is None:
         return []
-    return sorted({h.gpu for h in locations if h.node_id == location.node_id and h.gpu is not None})
+    own = {h.gpu for h in locations if h.node_id == location.node_id and h.gpu is not None}
+    return sorted(own.union(location.machine_gpus if may_grow else ()))
 
 
 def choose_backend(settings: PoolSettings, locations: Locations) -> str:

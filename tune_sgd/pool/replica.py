@@ -23,6 +23,7 @@ from tune_sgd.pool.process import keep_freed_memory, show_gpus
 from tune_sgd.pool.ranks import Locations, ReplicaLocation, visible_gpus
 from tune_sgd.pool.spool import InSpool, Spool
 from tune_sgd.settings.spec import RunSpec
+from tune_sgd.training.trackers import TrackerRuns
 from tune_sgd.utils.files import SeenFile
 from tune_sgd.utils.serialization import Serialized
 
@@ -42,13 +43,15 @@ class Replica:
     #: Set from a check's first rehearsal to `end_rehearsals`.
     stage: Stage
 
-    def __init__(self, gpu: str | None = None) -> None:
+    def __init__(self, gpu: str | None = None, machine_gpus: Sequence[str] = ()) -> None:
         self._gpu = gpu
+        self._machine_gpus = tuple(machine_gpus)
         self._thread = threading.get_ident()
         self._comm: Communicator | None = None
         self._was_sharded = False
-        #: The runner whose run waits for a check to end, and the switches that it had set.
-        self._aside: tuple[Runner[Any], Switches] | None = None
+        self._trackers: TrackerRuns | None = None
+        #: The runner whose run waits for a check to end, with its switches and trackers.
+        self._aside: tuple[Runner[Any], Switches, TrackerRuns | None] | None = None
         #: A sharded run's checkpoint, on its way to or from another machine.
         self._spool: Spool | None = None
 
@@ -68,7 +71,9 @@ class Replica:
         return method(*args)
 
     def locate(self) -> ReplicaLocation:
-        return ReplicaLocation("local", LOOPBACK, socket.gethostname(), self._gpu)
+        return ReplicaLocation(
+            "local", LOOPBACK, socket.gethostname(), self._gpu, self._machine_gpus
+        )
 
     def start(self, runner: str, hook: Serialized | None, gpus: Sequence[str], cpus: int) -> float:
         """Prepares the process. Returns its CPU seconds, which other starts do not inflate."""
@@ -93,10 +98,12 @@ class Replica:
         finally:
             gc.freeze()
             gc.enable()
+        from tune_sgd.data.pickling import prepare_subprocesses
         from tune_sgd.data.shared_memory import use_nameless_blocks
 
         # For the loaders that a trial does not rebuild, such as Composer's.
         use_nameless_blocks()
+        prepare_subprocesses()
         return time.process_time()
 
     def start_beside(
@@ -104,7 +111,7 @@ class Replica:
     ) -> tuple[ReplicaLocation, list[str]]:
         """Starts in order to join the replicas at `others` later. Returns its place and GPUs."""
         location = self.locate()
-        gpus = visible_gpus(location, [*others, location])
+        gpus = visible_gpus(location, [*others, location], may_grow=True)
         self.start(runner, hook, gpus, cpus)
         return location, gpus
 
@@ -133,10 +140,13 @@ class Replica:
             gc.collect()
 
     def build(self, spec: RunSpec[Any], saved: Saved | InSpool | None) -> None:
+        from tune_sgd.training.import_switches import keeping_imported
+
         if spec.rehearsal is None:
             self.end_rehearsals()  # A lost replica may have kept a check from its end.
         self.end_run()
-        self._switches.restore()
+        self._switches.restore(spec.switches and spec.switches.load())
+        self._trackers = TrackerRuns()
         is_sharded = spec.is_sharded and self.runner.comm.size > 1
         if is_sharded != self._was_sharded:
             keep_freed_memory(is_sharded)
@@ -145,7 +155,10 @@ class Replica:
         notes_files = spec.trial.notes_files and not self.runner.comm.rank
         if spec.rehearsal is not None:
             self._stage_for(spec.rehearsal.scratch).begin(spec.rehearsal, self.runner)
-        with self.runner.files.recording() if notes_files else contextlib.nullcontext():
+        with (
+            self.runner.files.recording() if notes_files else contextlib.nullcontext(),
+            keeping_imported(self._switches),
+        ):
             self.runner.set_up(spec, state)
         if spec.rehearsal is not None:
             self.stage.begin_training()
@@ -154,7 +167,8 @@ class Replica:
         """Keeps the current run as it is, until `end_rehearsals`."""
         assert self._comm is not None
         self.runner.detach()
-        self._aside = self.runner, type(self._switches)()
+        self._aside = self.runner, type(self._switches)(), self._trackers
+        self._trackers = None
         self.runner = self._runner_class(self._comm)
 
     def end_rehearsal(self) -> Notes:
@@ -169,7 +183,7 @@ class Replica:
             del self.stage
         if self._aside is not None:
             self.runner.tear_down()
-            self.runner, switches = self._aside
+            self.runner, switches, self._trackers = self._aside
             self._aside = None
             switches.restore()
             if self._comm is not None:
@@ -185,11 +199,15 @@ class Replica:
     def end_run(self) -> None:
         if hasattr(self, "runner"):
             self.runner.tear_down()
+            if self._trackers is not None:
+                self._trackers.end()
+                self._trackers = None
             # A run is full of cycles, and holds GPU memory and loader subprocesses.
             gc.collect()
             if (cuda := sys.modules["torch"].cuda).is_initialized():
                 # Or a replica on part of a GPU would keep the memory of its largest trial.
                 cuda.empty_cache()
+                cuda.reset_peak_memory_stats()
 
     def close(self) -> None:
         self.end_rehearsals()

@@ -20,13 +20,16 @@ class Standby:
         self._starting: dict[ReplicaHandle, tuple[Reply, float]] = {}
         #: Why a replica could not start.
         self.failure: str | None = None
+        #: After a replica has found no room, none is borrowed for a while, which then doubles.
+        self._not_before = 0.0
+        self._back_off_s = 3 * ROOM_WAIT_S
 
     def __len__(self) -> int:
         return len(self._ready) + len(self._starting)
 
     def borrow(self, count: int) -> None:
         """Launches replicas without waiting. `Launcher.may_borrow` must just have allowed them."""
-        for slot in itertools.islice(self._slots, count):
+        for slot in itertools.islice(self._slots, count * (time.monotonic() >= self._not_before)):
             handle = self._launcher.borrow(slot)
             handle.is_borrowed = True
             self._starting[handle] = self._pool.start_outside(handle), time.monotonic()
@@ -72,4 +75,8 @@ class Standby:
         # A replica that found no room may be tried again. One that ran and failed would fail again.
         if not isinstance(self._launcher.answer(handle.placed, 0), Failure):
             self.failure = started.summary
+        else:
+            # What looks free may be fractions of several GPUs, which no replica can use.
+            self._not_before = time.monotonic() + self._back_off_s
+            self._back_off_s *= 2
         handle.kill()

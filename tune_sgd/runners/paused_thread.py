@@ -1,5 +1,7 @@
 """`PausedThread`: runs a training loop that others own, one result at a time."""
 
+import contextvars
+import functools
 import queue
 import threading
 import weakref
@@ -53,7 +55,8 @@ class PausedThread:
             self._go_on.put(True)
         else:
             self._has_started = True
-            self._jobs.put(self._run)
+            # The options of torch.compile are context variables, which a thread does not inherit.
+            self._jobs.put(functools.partial(contextvars.copy_context().run, self._run))
         if isinstance(ended := self._ended.get(), BaseException):
             raise ended
         self.has_ended = ended

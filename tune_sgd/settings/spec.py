@@ -45,6 +45,8 @@ class RunSpec(Generic[_S_co]):
     #: The pool as it was asked for. A reservation or a resize may change it.
     pool: PoolSettings
     trial: TrialInfo = TrialInfo()
+    #: The switches of torch that the driver has set, as `ScriptSwitches`.
+    switches: Serialized | None = None
     #: Set for a run of the check.
     rehearsal: Rehearsal | None = None
 

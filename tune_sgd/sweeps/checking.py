@@ -13,6 +13,7 @@ from tune_sgd.checks.running import ALL, run_check
 from tune_sgd.checks.search import plain_value
 from tune_sgd.patches.tune.searches import searched_in
 from tune_sgd.pool.pool import Pool
+from tune_sgd.pool.script_switches import script_switches
 from tune_sgd.pool.session import Session
 from tune_sgd.settings import checks
 from tune_sgd.sweeps import arguments
@@ -59,6 +60,7 @@ def check(
         constants = {path: [plain_value(value)] for path, value in leaves(drawn)}
         search = dataclasses.replace(search, values=constants)
     spec = trainable._spec_for(drawn, default_seed=0)
+    spec = dataclasses.replace(spec, switches=script_switches())
     launcher = trainable._launcher_class(spec.pool)
     launcher.check_room(spec.pool.num_workers)
     session: Session[Any] = Session(Pool(launcher, spec), spec)

@@ -38,7 +38,7 @@ def with_defaults(
     mode: str,
     max_iterations: int | None,
     force_resume: bool = False,
-    check_key: str | None = None,
+    run_key: str | None = None,
 ) -> type[PoolTrainable]:
     """A subclass with the settings that `sweep` prefers, and with the sweep's goal."""
     # Before the run makes its staging folder, also for a trainable that `as_trainable` never saw.
@@ -48,7 +48,7 @@ def with_defaults(
     values = {"coordinator_cpus": 0.0, "stop_on_divergence": is_asha}
     values |= {k: v for k, v in trainable._bound.values.items() if k not in values or v is not None}
     bound = SettingsSource(trainable._settings_class, values)
-    goal = goal_of_sweep(scheduler, metric, mode, max_iterations)._replace(check_key=check_key)
+    goal = goal_of_sweep(scheduler, metric, mode, max_iterations)._replace(run_key=run_key)
     attributes = {"_bound": bound, "_bound_goal": goal, "__module__": __name__}
     attributes["_is_forced"] = force_resume
     # Tune registers a class by its name, so a sweep with another goal must not share it.

@@ -71,9 +71,7 @@ def _run(study: Study, recorder: Recorder, **options: Any) -> None:
     plan = study.plan
     is_resumed = study.ledger.has_results and not plan.force_resume
     searched = searched_in(plan.space, plan.scheduler)
-    check_key = plan.trainable._announce(
-        searched._replace(trials=study.total, is_resumed=is_resumed)
-    )
+    run_key = plan.trainable._announce(searched._replace(trials=study.total, is_resumed=is_resumed))
     bound = with_defaults(
         plan.trainable,
         plan.scheduler,
@@ -81,7 +79,7 @@ def _run(study: Study, recorder: Recorder, **options: Any) -> None:
         plan.mode,
         plan.max_iterations,
         plan.force_resume,
-        check_key,
+        run_key,
     )
     deadline = time.monotonic() + (options["time_budget_s"] or math.inf)
     try:

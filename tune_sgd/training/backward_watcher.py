@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from tune_sgd.training.backward_calls import Backward, intercepting
+from tune_sgd.utils.wrapping import replaced
 
 
 class BackwardWatcher:
@@ -15,6 +16,7 @@ class BackwardWatcher:
         #: Whether a batch went by with none. A later pass outside any step is then on that batch:
         #: the loop has read ahead.
         self.has_idled = False
+        self.is_in_pass = False
 
     def watching(
         self, run_pass: Callable[[Backward], None], has_batch: Callable[[], bool]
@@ -23,7 +25,8 @@ class BackwardWatcher:
 
         def on_backward(call: Backward) -> None:
             self.is_batch_used |= has_batch()
-            run_pass(call)
+            with replaced(self, "is_in_pass", True):
+                run_pass(call)
 
         return intercepting(on_backward)
 

@@ -6,6 +6,7 @@ that the installed torch lacks is skipped.
 
 import contextlib
 import copy
+import importlib
 import operator
 import sys
 import warnings
@@ -57,6 +58,21 @@ _FP32_SCOPES = [
     ("generic", "all"),
     *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
 ]
+#: The switches that go from the user's script to the replicas, unless they have these defaults.
+SCRIPT_DEFAULTS = {
+    **dict.fromkeys(["generic all", "cuda all", "cuda matmul"], "none"),
+    **dict.fromkeys(["cuda conv", "cuda rnn"], "tf32"),
+    "_C._set_cublas_allow_tf32": False,
+    "_C._set_cudnn_allow_tf32": True,
+    "_C._set_cudnn_benchmark": False,
+    "_C._set_cudnn_deterministic": False,
+    "_C._set_cudnn_enabled": True,
+    **{f"_C._set_sdp_use_{name}": True for name in ("flash", "mem_efficient", "math")},
+    "set_float32_matmul_precision": "highest",
+    "set_default_dtype": torch.float32,
+    "determinism": (False, False),
+}
+_COMPILERS_CONFIGS = ("torch._dynamo.config", "torch._inductor.config")
 #: Stands for the value of an old TF32 switch, which torch refuses to read once a new one is set.
 _UNREADABLE = object()
 
@@ -77,25 +93,60 @@ class Switches:
     """A snapshot of the switches, and of config modules such as `torch._dynamo.config`."""
 
     def __init__(self) -> None:
+        self._switches = dict(_switches())
         with warnings.catch_warnings(action="ignore"):
-            self._saved = [(switch, switch.read()) for switch in _switches()]
-        self._configs = {module: _overrides(module) for module in _config_modules()}
+            self._values = {name: switch.read() for name, switch in self._switches.items()}
+        self._configs = {each.__name__: _overrides(each) for each in _config_modules()}
 
-    def restore(self) -> None:
+    def of_script(self) -> "ScriptSwitches":
+        """In the driver: what the user's script has set, of what a replica should take over."""
+        own = {name: self._values.get(name, _UNREADABLE) for name in SCRIPT_DEFAULTS}
+        values = {k: v for k, v in own.items() if v not in (_UNREADABLE, SCRIPT_DEFAULTS[k])}
+        configs = {
+            module: {k: v for k, v in options.items() if isinstance(v, int | float | str)}
+            for module, options in self._configs.items()
+            if module in _COMPILERS_CONFIGS
+        }
+        return ScriptSwitches(values, {module: each for module, each in configs.items() if each})
+
+    def adopt(self, before: "Switches", after: "Switches") -> None:
+        """Takes over what has changed between two other snapshots."""
+        self._values |= {k: v for k, v in after._values.items() if v != before._values[k]}
+        for module, options in after._configs.items():
+            earlier = before._configs.get(module, {})
+            changed = {k: v for k, v in options.items() if k not in earlier or earlier[k] != v}
+            self._configs.setdefault(module, {}).update(changed)
+
+    def restore(self, script: "ScriptSwitches | None" = None) -> None:
         """Resets what has changed since the snapshot, and empties `torch.compile`'s cache."""
+        values, configs = script or ({}, {})
+        for module in configs:
+            importlib.import_module(module)
         with warnings.catch_warnings(action="ignore"):
-            # Twice, because the old and the new TF32 switches each write to the other.
-            for switch, value in self._saved * 2:
-                if value is not _UNREADABLE and switch.read() != value:
-                    switch.set(*value if isinstance(value, tuple) else (value,))
-            for module in _config_modules():
-                saved = self._configs.get(module, {})
-                now = _overrides(module)
+            self._set(self._values)
+            self._set(values)
+            for config in _config_modules():
+                saved = self._configs.get(config.__name__, {}) | configs.get(config.__name__, {})
+                now = _overrides(config)
                 for name in saved.keys() | now.keys():
-                    wanted = saved.get(name, module._config[name].default)
+                    wanted = saved.get(name, config._config[name].default)
                     if name not in now or now[name] != wanted:
-                        setattr(module, name, copy.copy(wanted))
+                        setattr(config, name, copy.copy(wanted))
         forget_compiled_code()
+
+    def _set(self, values: dict[str, Any]) -> None:
+        # Twice, because the old and the new TF32 switches each write to the other.
+        for name, value in [*values.items()] * 2:
+            switch = self._switches.get(name)
+            if switch is not None and value is not _UNREADABLE and switch.read() != value:
+                switch.set(*value if isinstance(value, tuple) else (value,))
+
+
+class ScriptSwitches(NamedTuple):
+    """By name, the switches that the driver has set, and the options of each config module."""
+
+    values: dict[str, Any]
+    configs: dict[str, dict[str, Any]]
 
 
 def forget_compiled_code() -> None:
@@ -110,26 +161,28 @@ def has_compiled_code() -> bool:
     return dynamo is not None and bool(dynamo.convert_frame.input_codes.seen)
 
 
-def _switches() -> Iterator[_Switch]:
+def _switches() -> Iterator[tuple[str, _Switch]]:
     if get_precision := getattr(torch._C, "_get_fp32_precision_getter", None):
         for scope in _FP32_SCOPES:
-            yield _Switch(partial(get_precision, *scope), partial(_set_fp32_precision, scope))
+            switch = _Switch(partial(get_precision, *scope), partial(_set_fp32_precision, scope))
+            yield " ".join(scope), switch
     for setter, getter in GETTER_OF.items():
         with contextlib.suppress(AttributeError):
-            yield _Switch(*operator.attrgetter(getter, setter)(torch))
+            yield setter, _Switch(*operator.attrgetter(getter, setter)(torch))
     for device in ("cpu", "cuda"):
         for get, set_ in (
             (torch.get_autocast_dtype, torch.set_autocast_dtype),
             (torch.is_autocast_enabled, torch.set_autocast_enabled),
         ):
-            yield _Switch(partial(get, device), partial(set_, device))
+            yield f"{set_.__name__} {device}", _Switch(partial(get, device), partial(set_, device))
     for name in ("enabled", "strategy"):
-        yield _Switch(partial(getattr, opt_einsum, name), partial(setattr, opt_einsum, name))
-    yield _Switch(_get_determinism, _set_determinism)
-    yield _Switch(_get_anomaly_mode, torch.set_anomaly_enabled)
-    yield _Switch(lambda: torch.empty(0).device, _set_default_device)
+        switch = _Switch(partial(getattr, opt_einsum, name), partial(setattr, opt_einsum, name))
+        yield f"opt_einsum {name}", switch
+    yield "determinism", _Switch(_get_determinism, _set_determinism)
+    yield "anomaly mode", _Switch(_get_anomaly_mode, torch.set_anomaly_enabled)
+    yield "default device", _Switch(lambda: torch.empty(0).device, _set_default_device)
     # Flushing denormals has no getter, but shows in arithmetic.
-    yield _Switch(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal)
+    yield "denormals", _Switch(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal)
 
 
 def _set_default_device(device: torch.device) -> None:

@@ -14,6 +14,7 @@ from tune_sgd.checks.search import Search, plain_value
 from tune_sgd.errors import warn
 from tune_sgd.patches import shared_values
 from tune_sgd.patches.tune.searches import Searched
+from tune_sgd.pool.pool import may_grow
 from tune_sgd.pool.session import Session
 from tune_sgd.training.mentions import mentions_in
 
@@ -61,10 +62,7 @@ class TrialCheck:
     @property
     def restores_unasked(self) -> bool:
         """Whether the trial may go on from a snapshot of its own, between two of Tune's calls."""
-        spec = self._session.spec
-        return bool(
-            spec.pool.max_retries or (spec.settings.max_workers or 0) > spec.pool.num_workers
-        )
+        return bool(self._session.spec.pool.max_retries) or may_grow(self._session.spec)
 
     def inexact_pause(self) -> str | None:
         """How a trial that goes on from a checkpoint differs from an unbroken one, if it does."""

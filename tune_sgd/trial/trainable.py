@@ -18,7 +18,7 @@ import ray
 from ray.tune import PlacementGroupFactory, Trainable
 
 from tune_sgd.checks.search import Search
-from tune_sgd.errors import SettingsError, warn
+from tune_sgd.errors import CheckpointError, SettingsError, warn
 from tune_sgd.patches import shared_values
 from tune_sgd.patches import tune as patches
 from tune_sgd.patches.ray_data import check_pipelines
@@ -33,8 +33,9 @@ from tune_sgd.patches.tune.storage import (
 from tune_sgd.pool.growth import Growth
 from tune_sgd.pool.launchers.base import Launcher
 from tune_sgd.pool.launchers.ray_actors import RayLauncher
-from tune_sgd.pool.pool import Pool
+from tune_sgd.pool.pool import Pool, may_grow
 from tune_sgd.pool.process import show_gpus
+from tune_sgd.pool.script_switches import script_switches
 from tune_sgd.pool.session import Session
 from tune_sgd.settings.groups import PoolSettings, TrialSettings
 from tune_sgd.settings.sources import (
@@ -115,9 +116,10 @@ class PoolTrainable(Trainable):
 
     @classmethod
     def _announce(cls, searched: Searched) -> str:
-        """In the driver: tells the check of a sweep. Returns the key for the trials' goal."""
-        key = f"check/{uuid.uuid4().hex}"
+        """In the driver: tells a run's trials what they need. Returns the key for their goal."""
+        key = uuid.uuid4().hex
         shared_values.put(key, cls._search(searched))
+        shared_values.put(f"{key}/switches", script_switches())
         return key
 
     @classmethod
@@ -158,7 +160,9 @@ class PoolTrainable(Trainable):
         # Nothing here waits for a replica: after an error in setup, Tune would skip `cleanup`,
         # and after one in `reset_config` it would not retry the trial.
         spec = self._spec_for(parameters | config, zlib.crc32(self.trial_id.encode()) >> 1)
-        spec = dataclasses.replace(spec, trial=self._trial_facts())
+        key = self._goal().run_key
+        switches = shared_values.get(f"{key}/switches") if key else None
+        spec = dataclasses.replace(spec, trial=self._trial_facts(), switches=switches)
         launcher = self._new_launcher(spec, config)
         self._end_history()
         self._files_read = None
@@ -173,7 +177,7 @@ class PoolTrainable(Trainable):
             self._working_dir = os.getenv("TUNE_ORIG_WORKING_DIR")
             self._session = Session(Pool(launcher, spec), spec)
             self._growth = Growth(self._session)
-        self._check = TrialCheck(self._session, self._goal().check_key, config)
+        self._check = TrialCheck(self._session, self._goal().run_key, config)
         self._growth.verify = self._check.before_growing
         if self._working_dir and self.trial_resources and not launcher.settings.num_workers:
             # Tune has just moved this process to the trial's folder. Real replicas stay behind.
@@ -229,7 +233,15 @@ class PoolTrainable(Trainable):
         """Writes checkpoint.pt. Tune calls it."""
         # `save` waits for the disk, once the file is where it will stay.
         session = self._live_session()
-        session.save(Path(checkpoint_dir, CHECKPOINT_FILE), durable=False)
+        try:
+            session.save(Path(checkpoint_dir, CHECKPOINT_FILE), durable=False)
+        except CheckpointError as error:
+            if not Path(checkpoint_dir).is_relative_to(tempfile.gettempdir()):
+                raise
+            raise CheckpointError(
+                f"{error} Tune writes each checkpoint to the temporary folder first. If that is "
+                "full, set TMPDIR to a larger one before Ray starts."
+            ) from error.__cause__
         if self._files_read is None and session.spec.trial.notes_files:
             self._files_read = session.read(lambda runner: runner.files_read())[0]
         if self._files_read:
@@ -352,7 +364,8 @@ def _can_keep(session: Session[Any], spec: RunSpec[Any], pool: PoolSettings) -> 
     same_shape = (old.num_workers, old.resources) == (pool.num_workers, pool.resources)
     # What a hook did to a process cannot be undone.
     same_hook = session.spec.initialization_hook == spec.initialization_hook
-    return same_shape and same_hook and not session.is_closed
+    same_gpus = not pool.use_gpu or session.pool.may_grow == may_grow(spec)
+    return same_shape and same_hook and same_gpus and not session.is_closed
 
 
 _OWN_REQUEST = vars(PoolTrainable)["default_resource_request"].__func__

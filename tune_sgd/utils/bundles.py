@@ -26,4 +26,12 @@ def fits(
 
 
 def times_it_fits(bundle: Resources, room: Resources) -> int:
-    return min(math.floor(room.get(name, 0) / amount + 1e-9) for name, amount in bundle.items())
+    return min(_times(name, amount, room.get(name, 0)) for name, amount in bundle.items())
+
+
+def _times(name: str, amount: float, room: float) -> int:
+    if name == "GPU" and amount < 1:
+        # Ray takes each fraction from one GPU. Free fractions count as if they were on one.
+        whole, rest = divmod(room + 1e-9, 1)
+        return int(whole) * math.floor(1 / amount + 1e-9) + math.floor(rest / amount)
+    return math.floor(room / amount + 1e-9)

@@ -20,7 +20,16 @@ def local(tensor: Any) -> torch.Tensor:
 
 def whole(tensor: Any) -> torch.Tensor:
     """The tensor with all its rows. Collective if it is sharded."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+    if not is_sharded(tensor):
+        return tensor  # type: ignore[no-any-return]
+    # Not by `full_tensor`, whose kind of gather gloo lacks for GPUs.
+    mesh = tensor.device_mesh
+    rows = local(tensor)
+    padded = rows.new_zeros(-(-len(tensor) // mesh.size()), *tensor.shape[1:])
+    padded[: len(rows)] = rows
+    parts = [torch.empty_like(padded) for _ in range(mesh.size())]
+    torch.distributed.all_gather(parts, padded, mesh.get_group())
+    return torch.cat(parts)[: len(tensor)]
 
 
 def rows_of(values: torch.Tensor, rank: int, ranks: int) -> torch.Tensor:

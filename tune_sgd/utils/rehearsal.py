@@ -46,6 +46,8 @@ class Running:
     total: int = 0
     #: The role and length of each global batch so far.
     batches: list[tuple[str, int]] = field(default_factory=list)
+    #: For each of them, the shapes of a sample in this rank's part, which show its padding.
+    widths: list[object] = field(default_factory=list)
     #: Whether each rank reads data of its own, and whether a control run cannot shuffle a batch.
     has_data_per_rank: bool = False
     has_fixed_batches: bool = False

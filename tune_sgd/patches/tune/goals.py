@@ -32,7 +32,7 @@ from tune_sgd.storage.history import GOAL_KEY
 #: A metric's name and its mode. Either may be unknown.
 _Ranking = tuple[str | None, str | None]
 _ITERATION = "training_iteration"
-_check_keys: "weakref.WeakKeyDictionary[Controller, dict[str, str]]" = weakref.WeakKeyDictionary()
+_run_keys: "weakref.WeakKeyDictionary[Controller, dict[str, str]]" = weakref.WeakKeyDictionary()
 _WITH_MODE = (
     schedulers.ASHAScheduler,
     schedulers.HyperBandScheduler,
@@ -91,14 +91,14 @@ def tell_new_actor(controller: Controller, trial: Any) -> Around:
     # The storage is the one thing that Tune sends to the actor beside the config. Tune's snapshot
     # pickles it, so this is a plain tuple.
     goal = _goal(_rankings(controller), limits)
-    trial.storage.tune_sgd_goal = tuple(goal._replace(check_key=_check_key(controller, trial)))
+    trial.storage.tune_sgd_goal = tuple(goal._replace(run_key=_run_key(controller, trial)))
     yield None
 
 
-def _check_key(controller: Controller, trial: Trial) -> str:
+def _run_key(controller: Controller, trial: Trial) -> str:
     """One for each trainable of a run."""
     trainable: Any = trainable_of(trial)
-    keys = _check_keys.setdefault(controller, {})
+    keys = _run_keys.setdefault(controller, {})
     if trial.trainable_name not in keys:
         keys[trial.trainable_name] = trainable._announce(searched_by(controller))
     return keys[trial.trainable_name]

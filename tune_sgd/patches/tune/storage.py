@@ -23,8 +23,8 @@ class TrialGoal(NamedTuple):
     metrics: Mapping[str, str | None] = {}
     #: The iteration at which Tune will stop the trial at the latest.
     last_iteration: float = math.inf
-    #: Where the check finds the sweep, among the cluster's shared values.
-    check_key: str | None = None
+    #: Among the cluster's shared values, what else the driver has to tell of this run.
+    run_key: str | None = None
 
 
 class TrialStorage(NamedTuple):

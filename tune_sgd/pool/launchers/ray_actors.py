@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import (
     SchedulingStrategyT,
 )
 
+from tune_sgd.patches.cluster import machine_gpus
 from tune_sgd.patches.local_ray import shim
 from tune_sgd.patches.ray_data import check_pipelines
 from tune_sgd.pool.calls import Call
@@ -125,7 +126,10 @@ class ReplicaActor(Replica):
     def locate(self) -> ReplicaLocation:
         node = ray.get_runtime_context().get_node_id()
         gpu = next(map(str, ray.get_gpu_ids()), None)
-        return ReplicaLocation(node, ray.util.get_node_ip_address(), socket.gethostname(), gpu)
+        address = ray.util.get_node_ip_address()
+        return ReplicaLocation(
+            node, address, socket.gethostname(), gpu, machine_gpus() if gpu else ()
+        )
 
     # Declared here, since Ray Client refuses a concurrency group as a call's option.
     @ray.method(concurrency_group="probe")

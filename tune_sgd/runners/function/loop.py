@@ -341,7 +341,8 @@ class FunctionLoop:
     def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
         if optimizer in self._optimizers:
             self.gradients.before_update(optimizer)
-        elif threading.get_ident() == self._thread:
+        # On a GPU, the hooks of a backward pass run in another thread.
+        elif threading.get_ident() == self._thread or self.run.watcher.is_in_pass:
             guards.refuse_unprepared(optimizer)
 
     def _after_update(self, tick: Callable[[int], None]) -> Callable[[int], None]:

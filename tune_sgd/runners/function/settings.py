@@ -34,7 +34,10 @@ class FunctionSettings(TrialSettings, PoolSettings, RunSettings):
     advice = Advice(
         loss_weight="before each backward(), tell trial.loss_weight(n)",
         summed_loss=" Or call trial.loss_weight('sum') before each backward().",
-        lost_state="Give it state_dict and load_state_dict, and pass it to trial.prepare.",
+        lost_state=(
+            "Work it out from trial.global_step, or pass it to trial.prepare as an object with "
+            "state_dict and load_state_dict."
+        ),
         shared_file="Write under trial.folder.",
     )
 

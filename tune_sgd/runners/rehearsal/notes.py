@@ -46,6 +46,7 @@ class Notes:
     iterations: list[Iteration]
     #: As in `tune_sgd.utils.rehearsal.Running`.
     batches: list[tuple[str, int]]
+    widths: list[object]
     reads: ConfigReads
     lines: dict[str, str]
     #: Why the run depends on its number of workers by design, if it does.

@@ -8,6 +8,7 @@ import time
 import warnings
 from typing import Any
 
+from tune_sgd.training.trackers import TrackerRuns
 from tune_sgd.utils import rehearsal
 from tune_sgd.utils.wrapping import replaced
 
@@ -28,11 +29,14 @@ def keep_quiet(stack: contextlib.ExitStack) -> None:
     # The trial gives the same warnings. Filters that the user's imports set must stay.
     stack.callback(_forget_shown_warnings)
     stack.enter_context(replaced(warnings, "showwarning", lambda *args, **kwargs: None))
-    stack.callback(_end_wandb)
+    if TrackerRuns().has_users_wandb_run:
+        stack.enter_context(replaced(sys.modules["wandb"], "log", lambda *args, **kwargs: None))
+    else:
+        _end_wandb()
+        stack.callback(_end_wandb)
     for name, value in _VARIABLES.items():
         stack.callback(_restore_variable, name, os.getenv(name))
         os.environ[name] = value
-    _end_wandb()
     stack.callback(_delete_mlflow_run, time.time())
 
 
@@ -59,5 +63,4 @@ def _delete_mlflow_run(since: float) -> None:
     mlflow: Any = sys.modules.get("mlflow")
     run = mlflow and mlflow.last_active_run()
     if run and run.info.start_time >= int(since * 1000):
-        mlflow.end_run()
         mlflow.delete_run(run.info.run_id)

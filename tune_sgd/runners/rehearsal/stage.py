@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.ao.quantization import ObserverBase
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
@@ -68,6 +69,10 @@ class Stage:
             running.in_thread = lambda: self._mode
             stack.enter_context(replaced(torch, "batch_norm", _unmixed(torch.batch_norm)))
             stack.enter_context(replaced(nn.SyncBatchNorm, "forward", _BatchNorm.forward))
+            # Clipping would hide that a gradient has the wrong length.
+            stack.enter_context(
+                replaced(clip_grad, "_clip_grads_with_norm_", lambda *_, **__: None)
+            )
             stack.enter_context(replaced(torch.autograd, "grad", _noted(torch.autograd.grad)))
 
     def begin_training(self) -> None:
@@ -101,6 +106,7 @@ class Stage:
         return Notes(
             iterations=self._iterations,
             batches=running.batches,
+            widths=running.widths,
             reads=running.reads,
             lines=running.lines,
             depends_on_ranks=per_rank or self._depends_on_ranks,
