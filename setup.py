@@ -30,6 +30,8 @@ setup(
         # The pyarrow that Ray brings needs it, and does not say so.
         "numpy>=2.0",
         "psutil>=5.9",
+        "pyyaml>=6.0",
+        "scipy>=1.13",
         "threadpoolctl>=3.1",
         "tqdm>=4.60",
     ],
@@ -64,11 +66,12 @@ setup(
             "torchmetrics",
             "transformers",
             "types-psutil",
+            "types-pyyaml",
             "types-tqdm",
             "wandb",
         ],
     },
-    entry_points={"console_scripts": ["tune-sgd = tune_sgd.__main__:main"]},
+    entry_points={"console_scripts": ["tune-sgd = tune_sgd.cli:main"]},
     classifiers=[
         "Programming Language :: Python :: 3",
         "Topic :: Scientific/Engineering :: Artificial Intelligence",

@@ -28,6 +28,7 @@ value, is both a `SettingsError` and a `ReplicaError`.
 """
 NAMES = """
     sweep check init as_trainable TrialContext PyTorchTrainer PyTorchTrainable TrainingOperator
+    script.as_trainable load_space report
     lightning.as_trainable huggingface.as_trainable PopulationBasedTraining DistributedSGD
     load_experiment Experiment load_model loggers
     TuneSGDError SettingsError ReplicaError CheckpointError

@@ -13,18 +13,19 @@ from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.lightning.settings import LightningSettings
 from tune_sgd.runners.function.settings import FunctionSettings
 from tune_sgd.runners.operator.settings import OperatorSettings
+from tune_sgd.script.settings import ScriptSettings
 from tune_sgd.settings.declaration import declarations
 
 GROUPS = {
     group.__name__: group
     for group in (
         *OperatorSettings.__mro__,
-        *(FunctionSettings, LightningSettings, TransformersSettings),
+        *(FunctionSettings, LightningSettings, TransformersSettings, ScriptSettings),
     )
 }
 PAGES = [
     Path(__file__).with_name(f"{name}.rst")
-    for name in ("settings", "loop", "lightning", "transformers")
+    for name in ("settings", "loop", "lightning", "transformers", "scripts")
 ]
 #: A comment that names the dataclasses, and the table after it.
 TABLE = re.compile(r"^\.\. declared in: (.+)\n\n(?:\.\. list-table::\n(?:\n?   .*\n)+)?", re.M)

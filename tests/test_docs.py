@@ -4,6 +4,7 @@ import doctest
 import pkgutil
 import re
 import runpy
+import shutil
 import textwrap
 
 import pytest
@@ -44,6 +45,13 @@ def test_the_page_on_creators(small_ray, tmp_path, monkeypatch, capsys):
     assert "0.1" in capsys.readouterr().out.splitlines()
 
 
+@pytest.mark.slow
+def test_the_page_on_scripts(small_ray, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "script", tmp_path / "script"))
+    run_page("scripts.rst", tmp_path)
+    assert " train.py --lr=" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_the_examples_in_docstrings(small_ray, tmp_path, monkeypatch, module):
     monkeypatch.chdir(tmp_path)
@@ -57,7 +65,7 @@ def test_the_api_page_is_current_and_whole():
     pytest.importorskip("sphinx")
     script = runpy.run_path(str(ROOT / "docs" / "api_page.py"))
     assert script["PAGE"].read_text() == script["page"](), "run docs/api_page.py"
-    assert set(tune_sgd.__all__) <= set(script["NAMES"])
+    assert set(tune_sgd.__all__) <= {name.partition(".")[0] for name in script["NAMES"]}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

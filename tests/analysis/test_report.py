@@ -12,7 +12,7 @@ import pytest
 
 from tests.analysis.folders import Sweep
 from tune_sgd import load_experiment
-from tune_sgd.__main__ import main
+from tune_sgd.cli import main
 
 HOSTILE = "<script>$\\frac{$</script>"
 

@@ -12,7 +12,7 @@ import tune_sgd
 from tests.sweeps.test_sweep import counting, files, quick
 from tests.trial import sweeps
 from tune_sgd import ReplicaError, SettingsError
-from tune_sgd.__main__ import main
+from tune_sgd.cli import main
 from tune_sgd.storage import ledger, own_files
 
 GRID = {"lr": tune.grid_search([0.1, 0.2, 0.3]), "epochs": 3}

@@ -73,6 +73,7 @@ def test_a_config_comes_back_as_it_went_in_or_with_a_warning(small_ray, tmp_path
 
     def model(config):
         assert config["class_weight"] == {2: 5.0}
+        assert config.get("act", lambda: 1)() in (1, 2)
         return toys.mlp({"width": config["net"].widths[0]})
 
     exact = {

@@ -21,7 +21,7 @@ from tune_sgd.settings.checks import check_count
 from tune_sgd.storage import history
 from tune_sgd.storage.folder import Folder
 from tune_sgd.storage.history_reader import Attempt
-from tune_sgd.utils.files import CHECKPOINT_FILE
+from tune_sgd.utils.files import CHECKPOINT_FILE, COMMAND_FILE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -192,6 +192,19 @@ class Experiment:
         """The folder of the best checkpoint. It warns if a better row had none."""
         _, checkpoint = self._best(metric, mode)
         return self._results.folder.path_of(checkpoint.trial_folder, checkpoint.name)
+
+    def best_folder(self, metric: str | None = None, mode: str | None = None) -> Path | str:
+        """The folder of the best trial. A script's files are there, as it left them."""
+        _, checkpoint = self._best(metric, mode)
+        return self._results.folder.path_of(checkpoint.trial_folder)
+
+    def best_command(self, metric: str | None = None, mode: str | None = None) -> str:
+        """For a script: the shell command that repeats the best trial, in the working folder."""
+        _, checkpoint = self._best(metric, mode)
+        try:
+            return self._results.folder.read(checkpoint.trial_folder, COMMAND_FILE).decode()
+        except FileNotFoundError:
+            raise TuneSGDError("Only a script's trial has a command. Use best_config.") from None
 
     def best_model(
         self,

@@ -50,6 +50,8 @@ def model_from(
     """As `load_model`, from a file or its bytes. `name` stands for the checkpoint in errors."""
     try:
         state = read(source)
+        if "script" in state:
+            raise CheckpointError("a script saves its own model, which is in best_folder()")
         full = overlaid(dict(decode(state["config"])), copy_groups(dict(config or {})))
         if withheld := set(state["config_omitted"]) - full.keys():
             full = GuardedConfig(full, withheld, _not_kept)

@@ -37,7 +37,7 @@ def prepare_subprocesses() -> None:
     if sys.platform == "linux":
         # Python 3.14 would start a new interpreter for each, which imports torch again.
         multiprocessing.set_start_method("fork", force=True)
-    ForkingPickler.reducer_override = _by_value_if_nameless  # type: ignore[method-assign,assignment]
+    ForkingPickler.reducer_override = _by_value_if_nameless  # type: ignore[method-assign]
 
 
 def _by_value_if_nameless(pickler: object, value: Any) -> Any:

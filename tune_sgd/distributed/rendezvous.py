@@ -131,7 +131,7 @@ def _ignore_devices_of_barriers() -> None:
         is_own_group = group not in (None, dist.group.WORLD)
         return original(group, async_op, device_ids if is_own_group else None, **more)
 
-    dist.barrier = barrier
+    dist.barrier = barrier  # type: ignore[assignment]
 
 
 def _interface_of(address: str) -> str | None:

@@ -43,6 +43,7 @@ class Pool:
             launcher = InProcessLauncher(self.settings)
         self.launcher = launcher
         self._runner = spec.settings.runner
+        self._trains_in_replica = spec.settings.trains_in_replica
         self._hook = spec.initialization_hook
         self.may_grow = may_grow(spec)
         # A hook may set variables that torch reads as it is imported.
@@ -286,6 +287,8 @@ class Pool:
         locations = watch.collect([handle.placed for handle in ranks])
         starts = [self._start(*each, locations) for each in zip(ranks, locations, strict=True)]
         infos = assign_ranks(self.settings, locations, [handle.gpus or [] for handle in ranks])
+        if not self._trains_in_replica:
+            infos = [dataclasses.replace(each, gpu_index=None, backend="gloo") for each in infos]
         self._is_on_nccl = infos[0].backend == "nccl"
         self.start_s = max(filter(None, watch.collect(starts)), default=self.start_s)
         (port,) = watch.collect([ranks[0].call(lambda r: r.listen(infos[0].address, timeout_s))])

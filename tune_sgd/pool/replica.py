@@ -145,7 +145,7 @@ class Replica:
         if spec.rehearsal is None:
             self.end_rehearsals()  # A lost replica may have kept a check from its end.
         self.end_run()
-        self._switches.restore(spec.switches and spec.switches.load())
+        self._switches.restore(spec.switches.load() if spec.switches else None)
         self._trackers = TrackerRuns()
         is_sharded = spec.is_sharded and self.runner.comm.size > 1
         if is_sharded != self._was_sharded:

@@ -30,6 +30,8 @@ class RunSettings:
     has_flat_names: ClassVar[bool] = True
     #: Added to the error for an unknown keyword, to say where else it may belong.
     keyword_hint: ClassVar[str] = ""
+    #: False if another process trains, so that the replica must not take up its GPU's memory.
+    trains_in_replica: ClassVar[bool] = True
     advice: ClassVar[Advice] = Advice()
     #: The check's comparisons that do not apply.
     unchecked: ClassVar[tuple[str, ...]] = ()

@@ -22,7 +22,7 @@ from tune_sgd.trial.trainable import PoolTrainable
 from tune_sgd.utils.metrics import implied_mode
 
 #: Beyond any sweep's `max_iterations`. ASHA's lower rungs do not depend on it.
-_NO_LIMIT = 4**15
+NO_LIMIT = 4**15
 _YAML_KEYS = {"min", "max", "values", "distribution", "probabilities", "q", "mu", "sigma", "log"}
 _DEFAULT_SCORES = ("train_loss", "val_loss", "val_accuracy")
 _DEFAULT_FACTS = re.compile(
@@ -47,6 +47,13 @@ class Plan:
     keep: int | Literal["auto"] | None = "auto"
     max_concurrent_trials: int | None = None
     force_resume: bool = False
+    max_trials: int | None = None
+    target: float | None = None
+
+    def meets_target(self, score: float | None) -> bool:
+        if score is None or self.target is None:
+            return False
+        return score <= self.target if self.mode == "min" else score >= self.target
 
     def is_at_limit(self, iteration: int) -> bool:
         return self.max_iterations is not None and iteration >= self.max_iterations
@@ -115,7 +122,7 @@ def checked_scheduler(scheduler: object, metric: str, mode: str) -> TrialSchedul
     if scheduler is None:
         return None
     if isinstance(scheduler, str) and scheduler.lower() == "asha":
-        return schedulers.ASHAScheduler(metric=metric, mode=mode, max_t=_NO_LIMIT)
+        return schedulers.ASHAScheduler(metric=metric, mode=mode, max_t=NO_LIMIT)
     if not isinstance(scheduler, TrialScheduler):
         raise refuse("scheduler", scheduler, "Give 'asha', or an instance of a Tune scheduler.")
     if own_trials.set_goal(scheduler, metric, mode) not in (None, mode):
@@ -133,7 +140,7 @@ def iteration_limit(scheduler: TrialScheduler | None, max_iterations: int | None
     """ASHA's `max_t` is a limit too, so that a larger one later trains on."""
     is_asha = isinstance(scheduler, schedulers.ASHAScheduler)
     max_t = own_trials.most_iterations(scheduler) if is_asha else None
-    if max_t is None or max_t == _NO_LIMIT:
+    if max_t is None or max_t == NO_LIMIT:
         return max_iterations
     if max_iterations is not None and max_iterations > max_t:
         warn(f"Trials end at the scheduler's max_t={max_t}, before max_iterations. Raise it.")
@@ -146,7 +153,7 @@ def checked_search(search: object, seed: int) -> Searcher | BasicVariantGenerato
             import optuna
         except ImportError:
             raise refuse("search", search, "Run pip install 'tune_sgd[optuna]'.") from None
-        from ray.tune.search.optuna import OptunaSearch
+        from tune_sgd.sweeps.optuna_search import OptunaSearch
 
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         return OptunaSearch(seed=seed % 2**32)

@@ -9,13 +9,13 @@ from ray.tune.search.variant_generator import generate_variants
 
 from tune_sgd.checks.findings import Findings
 from tune_sgd.checks.rehearser import FailedError
-from tune_sgd.checks.running import ALL, run_check
 from tune_sgd.checks.search import plain_value
 from tune_sgd.patches.tune.searches import searched_in
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.script_switches import script_switches
 from tune_sgd.pool.session import Session
 from tune_sgd.settings import checks
+from tune_sgd.settings.spec import TrialInfo
 from tune_sgd.sweeps import arguments
 from tune_sgd.trial.trainable import PoolTrainable
 from tune_sgd.utils.configs import leaves
@@ -50,6 +50,13 @@ def check(
         keys: differs. Nothing reads the searched 'learning_rate' from the config, ...
         files: same. ...
     """
+    return check_for(trainable, config, {})
+
+
+def check_for(
+    trainable: object, config: Mapping[str, Any] | None, metrics: Mapping[str, str | None]
+) -> Findings:
+    """As `check`, for a sweep that ranks by these `metrics`, each with its mode."""
     trainable = arguments.checked_trainable(trainable)
     space = checks.check_dict("config", {} if config is None else config)
     arguments.check_space(space)
@@ -60,12 +67,14 @@ def check(
         constants = {path: [plain_value(value)] for path, value in leaves(drawn)}
         search = dataclasses.replace(search, values=constants)
     spec = trainable._spec_for(drawn, default_seed=0)
-    spec = dataclasses.replace(spec, switches=script_switches())
+    spec = dataclasses.replace(
+        spec, trial=TrialInfo("check", metrics=metrics), switches=script_switches()
+    )
     launcher = trainable._launcher_class(spec.pool)
     launcher.check_room(spec.pool.num_workers)
     session: Session[Any] = Session(Pool(launcher, spec), spec)
     try:
-        return Findings(run_check(session, ALL, search, drawn))
+        return Findings(trainable._check_alone(session, search, drawn))
     except FailedError as failure:
         raise failure.error from None
     finally:

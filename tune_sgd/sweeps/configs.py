@@ -5,6 +5,7 @@ import copy
 import itertools
 import json
 import pickle
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,7 +41,7 @@ class Configs:
         self._plan = plan
         self._store = store
         grid_size = len(self._sample(0)) if self.searcher is None else 1
-        self.total = plan.num_samples * grid_size
+        self.total = min(plan.num_samples * grid_size, plan.max_trials or sys.maxsize)
         # The same seed makes the same sequence, so a later call skips the configs that have run.
         self._left = itertools.islice(self._all(), store.ledger.drawn, None)
 

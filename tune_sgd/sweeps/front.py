@@ -16,6 +16,7 @@ from tune_sgd.sweeps import arguments, ending, execution
 from tune_sgd.sweeps.configs import config_of
 from tune_sgd.sweeps.study import Study
 from tune_sgd.trial.trainable import PoolTrainable
+from tune_sgd.utils.metrics import is_number
 
 
 def sweep(
@@ -26,6 +27,8 @@ def sweep(
     metric: str,
     mode: str | None = None,
     num_samples: int = 1,
+    max_trials: int | None = None,
+    target: float | None = None,
     max_iterations: int | None = None,
     scheduler: str | TrialScheduler | None = None,
     search: str | Searcher | BasicVariantGenerator | None = None,
@@ -47,6 +50,8 @@ def sweep(
         metric: The key that ranks results.
         mode: "min" or "max". It may be left out if `metric` ends in a word such as "loss".
         num_samples: The draws from `space`, in all calls together. Each covers the whole grid.
+        max_trials: Takes only the first so many configs, as of a large grid.
+        target: Once the metric has reached it, no further trial starts.
         max_iterations: The results that a trial may have, in all calls together.
         scheduler: "asha", or one of Tune's schedulers.
         search: "optuna", or one of Tune's searchers. By default, configs are drawn at random.
@@ -86,6 +91,9 @@ def sweep(
     space = checks.check_dict("space", {} if space is None else space)
     metric, mode = arguments.checked_goal(trainable, space, metric, mode)
     num_samples = checks.check_count("num_samples", num_samples)
+    max_trials = _optional(checks.check_count, "max_trials", max_trials)
+    if target is not None and not is_number(target := checks.plain_scalar(target)):
+        raise checks.refuse("target", target, "Give a number.")
     max_iterations = _optional(checks.check_count, "max_iterations", max_iterations)
     keep = keep if keep == "auto" else _optional(checks.check_count, "keep", keep)
     at_once = _optional(checks.check_count, "max_concurrent_trials", max_concurrent_trials)
@@ -116,6 +124,8 @@ def sweep(
             keep=keep,
             max_concurrent_trials=at_once,
             force_resume=force_resume,
+            max_trials=max_trials,
+            target=target,
         )
         study = Study(store, plan)
         has_work = study.has_more

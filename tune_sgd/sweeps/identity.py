@@ -13,6 +13,7 @@ from tune_sgd.errors import SettingsError
 from tune_sgd.storage import history
 from tune_sgd.storage.ledger import Ledger
 from tune_sgd.sweeps.arguments import Plan
+from tune_sgd.sweeps.distributions import ByQuantile
 from tune_sgd.trial.checksums import checksum, differ
 from tune_sgd.utils.read_files import RECORD_FILE, checksum_of
 
@@ -124,6 +125,8 @@ def _described(value: Any) -> str:
         return f"choice({_described(list(value.categories))})"
     if isinstance(value, Function):
         return f"sample_from(function {checksum(value.func)})"
+    if isinstance(value, ByQuantile):
+        return value.description
     if isinstance(value, Domain):
         sampler: Any = value.get_sampler()
         inner = getattr(sampler, "sampler", sampler)

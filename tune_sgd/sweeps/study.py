@@ -77,7 +77,7 @@ class Study:
             trial = self._waiting.popleft()
             self._store.rewind(trial)
             return self._hand_out(trial, config_of(trial))
-        if self.configs.searcher is not None and not has_room:
+        if (self.configs.searcher is not None or self.plan.target is not None) and not has_room:
             return None
         try:
             config = self.configs.next(self._next_id())
@@ -137,7 +137,8 @@ class Study:
     @property
     def has_more(self) -> bool:
         """Whether `ask` may yet give a trial."""
-        lacks_configs = self.ledger.drawn < self.configs.total
+        is_met = self.plan.target is not None and self.plan.meets_target(self.retention.best)
+        lacks_configs = self.ledger.drawn < self.configs.total and not is_met
         can_draw = lacks_configs and self.ledger.exhausted_at < self.plan.num_samples
         return self._awaited is None and (bool(self._waiting) or can_draw)
 

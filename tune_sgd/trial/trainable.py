@@ -11,12 +11,15 @@ import tempfile
 import time
 import uuid
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import ray
 from ray.tune import PlacementGroupFactory, Trainable
 
+from tune_sgd.checks.findings import Finding
+from tune_sgd.checks.running import ALL, run_check
 from tune_sgd.checks.search import Search
 from tune_sgd.errors import CheckpointError, SettingsError, warn
 from tune_sgd.patches import shared_values
@@ -113,6 +116,13 @@ class PoolTrainable(Trainable):
         """A subclass's own methods may read the config too."""
         subclasses = cls.__mro__[: cls.__mro__.index(PoolTrainable)]
         return search_of(searched, [each for kind in subclasses for each in vars(kind).values()])
+
+    @classmethod
+    def _check_alone(
+        cls, session: Session[Any], search: Search, config: Mapping[str, Any]
+    ) -> list[Finding]:
+        """All comparisons, outside a sweep."""
+        return run_check(session, ALL, search, config)
 
     @classmethod
     def _announce(cls, searched: Searched) -> str:

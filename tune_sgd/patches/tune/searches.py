@@ -64,6 +64,7 @@ def searched_by(controller: Controller) -> Searched:
     with warning_if_changed("a searched key that nothing reads goes unnoticed"):
         resolvers = (controller._placeholder_resolvers or {}).values()
         readers += [each._fn.func for group in resolvers for each in group if hasattr(each, "_fn")]
+        readers += _stop_functions(controller._stopper)
         # Optuna's define-by-run function may suggest a value only to derive others from it.
         if not any(callable(getattr(each, "_space", None)) for each in _searchers(controller)):
             for trial in trials:
@@ -86,6 +87,12 @@ def _evaluated(config: Any, names: Mapping[str, Any], path: Path = ()) -> Iterat
             yield (*path, key), value
         else:
             yield from _evaluated(value, names, (*path, key))
+
+
+def _stop_functions(stopper: object) -> list[Any]:
+    """The user's own stoppers, and the function that Tune's holds."""
+    inner = [each for part in getattr(stopper, "_stoppers", ()) for each in _stop_functions(part)]
+    return [stopper, getattr(stopper, "_fn", None), *inner]
 
 
 def _searchers(controller: Controller) -> Iterator[Any]:

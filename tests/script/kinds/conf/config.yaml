@@ -1,0 +1,3 @@
+epochs: 2
+optimizer:
+  lr: 0.5
