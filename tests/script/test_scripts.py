@@ -70,6 +70,7 @@ def test_ddp_gives_the_very_numbers_of_torchrun(pair):
     for key in ("val/loss", "val/accuracy"):
         assert [row[key] for row in rows] == [each.value for each in events.Scalars(key)]
     assert list(pair.folder.glob("runs/events.out.*"))
+    assert [row["global_step"] for row in rows] == [rows[0]["global_step"] * n for n in (1, 2, 3)]
 
 
 def test_hydra_takes_overrides_and_writes_its_outputs_to_the_trial(scripts):

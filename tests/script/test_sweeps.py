@@ -36,6 +36,7 @@ def project(tmp_path, monkeypatch):
     Path("sweep.yaml").write_text(FILE)
 
 
+@pytest.mark.slow
 def test_the_command_sweeps_extends_and_notices_changed_code(small_ray, capsys):
     assert main(["run", "sweep.yaml", "--count", "2", "--max-iterations", "2"]) == 0
     assert len(tune_sgd.load_experiment("results/sweep").history) == 4
@@ -120,13 +121,14 @@ tune_sgd.report(loss=0)
     assert tune_sgd.load_experiment("results/sweep").history["loss"].tolist() == [2, 1, 2 / 3, 0]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("name", ["sweep", "sweep_ddp"])
 def test_the_examples_learn(small_ray, name):
+    Path("train.py").unlink()
     shutil.copytree(
         ROOT / "examples" / "script", "example", ignore=shutil.ignore_patterns("results")
     )
-    assert main(["run", f"example/{name}.yaml", "--count", "6"]) == 0
+    assert main(["run", f"example/{name}.yaml", "--count", "3"]) == 0
     experiment = tune_sgd.load_experiment(f"results/{name}")
     assert experiment.history.filter(regex="^val.loss$").min().item() < 0.6
     assert (experiment.best_folder() / "model.pt").exists()

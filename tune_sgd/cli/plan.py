@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ray import cloudpickle
 from ray.tune.schedulers import ASHAScheduler
 
 from tune_sgd.errors import SettingsError
@@ -123,6 +124,8 @@ def _imported(file: Path, name: str) -> Any:
     sys.path.insert(0, folder)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.getenv("PYTHONPATH")]))
     module = importlib.import_module(file.stem)
+    # As for a script's own functions, since a Ray that runs already has another path.
+    cloudpickle.register_pickle_by_value(module)
     if not callable(getattr(module, name, None)):
         raise SettingsError(
             f"program cannot be used: {file} has no function or trainable {name!r}."

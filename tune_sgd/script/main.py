@@ -95,16 +95,20 @@ def _run_as_main(arguments: list[str]) -> None:
 def _watch_joining(reporter: reporting.Reporter, port: int) -> None:
     """Tells the replica that the script joins a group, and points that at the replicas' store."""
     original = torch.distributed.init_process_group
+    groups = []
 
     @functools.wraps(original)
     def init_process_group(
         backend: Any = None, init_method: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    ) -> None:
         reporter.send(has_joined=True)
         # A script may name an address of its own, where it then listens itself.
         is_ours = init_method in (None, "env://") and os.getenv("MASTER_PORT") == str(port)
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = str(is_ours)
-        return original(backend, init_method, *args, **kwargs)
+        original(backend, init_method, *args, **kwargs)
+        # If a DDP model is the last to hold a gloo group, freeing that model can deadlock on the
+        # interpreter's lock, just as the script ends.
+        groups.append(torch.distributed.group.WORLD)
 
     torch.distributed.init_process_group = init_process_group
     torch.distributed.distributed_c10d.init_process_group = init_process_group

@@ -130,7 +130,7 @@ class ScriptProcess:
     def _hear(self, message: dict[str, Any]) -> None:
         if "values" not in message:
             self.facts |= message
-        if message.keys() & {"values", "waits_at", "status"}:
+        if message.keys() & {"values", "waits", "status"}:
             self.messages.put(message)
 
     def _write(self, log: BinaryIO, content: bytes) -> None:

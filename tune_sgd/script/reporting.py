@@ -65,6 +65,7 @@ class Reporter:
         """A script that trains first gets to log the rest of its epoch, and to save its model."""
         if self._ends_iteration(keys):
             self._is_due = True
+            self.send(steps=self._steps)
             if not self._steps:
                 self._wait()
 
@@ -82,7 +83,7 @@ class Reporter:
 
     def _wait(self) -> None:
         self._is_due = False
-        self.send(waits_at=self._steps)
+        self.send(waits=True)
         if not os.read(self._answers, 1):
             self._is_first = False
             raise SystemExit(0)  # Tune has stopped the trial. `finally` blocks still run.

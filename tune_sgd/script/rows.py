@@ -20,7 +20,9 @@ class Rows:
     def add(self, source: str, logged: Mapping[str, float]) -> None:
         named = {f"logged_{k}" if k in RESERVED else k: value for k, value in logged.items()}
         values = {k: v for k, v in named.items() if self.sources.setdefault(k, source) == source}
-        if values.keys() & self.open.keys():
+        again = values.keys() & self.open.keys()
+        # The same epoch's number with further values, as in a final summary, is no new row.
+        if any(key in self._awaited or values[key] != self.open[key] for key in again):
             self.close()
         self.open |= values
 

@@ -145,7 +145,7 @@ class ScriptRunner(Runner[ScriptSettings]):
                 # Nothing makes another program wait, so its row must not.
                 if "values" not in message or not self._is_forked:
                     rows.close()
-                self._is_waiting = "waits_at" in message
+                self._is_waiting = "waits" in message
                 if "status" in message:
                     self._has_ended = True
                     return
@@ -174,7 +174,7 @@ class ScriptRunner(Runner[ScriptSettings]):
         # What comes after the last score, such as a test score, belongs to the last result.
         row = rows.open | row if is_done else row
         self._results.diverged = has_diverged(row, self._spec.trial.metrics)
-        moment = Moment(self._count + 1, script.facts.get("waits_at", 0))
+        moment = Moment(self._count + 1, script.facts.get("steps", 0))
         known = facts(
             Work(moment, training_s=time.perf_counter() - start), self.comm, self._spec.seed, {}
         )

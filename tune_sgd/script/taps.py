@@ -1,6 +1,7 @@
 """Hearing what a script logs by its own means: printed lines, wandb, TensorBoard and trainers."""
 
 import functools
+import importlib
 import io
 import sys
 from collections.abc import Callable, Mapping
@@ -95,13 +96,17 @@ def _tap_wandb(wandb: Any, reporter: Reporter, config: Mapping[str, Any]) -> Non
         reporter.send(uses_wandb=True)
         # wandb does this by itself, unless it is disabled.
         run.config.merge_locked(dict(config), user="sweep", _allow_val_change=True)
-        _after(run, "log", logged)
-        run.log.hears = True
-        wandb.log = run.log
+        if not run.disabled:  # A disabled run logs to its summary.
+            _after(run, "log", logged)
+            run.log.hears = True
+            wandb.log = run.log
 
     _after(wandb, "init", started)
     summary = sys.modules["wandb.sdk.wandb_summary"].SummaryDict
     _after(summary, "update", lambda self, d: reporter.add("summary", d))
+    disabled = importlib.import_module("wandb.sdk.lib.disabled").SummaryDisabled
+    _after(disabled, "update", lambda self, d: logged(d))
+    _after(disabled, "__setitem__", lambda self, key, value: logged({key: value}))
 
 
 def _tap_transformers(module: Any, reporter: Reporter) -> None:
