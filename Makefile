@@ -10,8 +10,9 @@ PYTEST := -m pytest -n 2 --dist worksteal
 MOSAIC_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tune_sgd/venv-mosaic
 MOSAIC_STAMP := $(MOSAIC_VENV)/.installed-$(firstword $(shell cat setup.py constraints-mosaic.txt | cksum))
 
-TORCH_TESTS := $(addprefix tests/,checkpoint contract distributed function loading operator runners \
-	settings strategies gpu)
+# The tests that also run under Composer's older torch: the first ones in CI, and all for a release.
+TORCH_TESTS := $(addprefix tests/,contract runners strategies)
+MORE_TORCH_TESTS := $(addprefix tests/,checkpoint distributed function gpu loading operator settings)
 
 .PHONY: demo test test-slow test-frameworks test-mosaic bench release soak lint docs clean
 
@@ -20,15 +21,14 @@ demo: $(VENV)/.installed-demo
 	$(LOCAL) $(BIN)/python examples/digits_asha.py
 
 test: $(VENV)/.installed
-	$(BIN)/python $(PYTEST) -m 'not slow and not frameworks' $(ARGS)
+	$(BIN)/python $(PYTEST) -m 'not slow and not frameworks and not release' $(ARGS)
 
 test-slow: $(VENV)/.installed
-	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+	$(BIN)/python $(PYTEST) -m 'slow and not release' $(ARGS)
 
 test-frameworks: $(VENV)/.installed
-	$(BIN)/python $(PYTEST) -m frameworks $(ARGS)
+	$(BIN)/python $(PYTEST) -m 'frameworks and not release' $(ARGS)
 
-# The core's quick tests run here too, as the check of the older torch.
 test-mosaic: $(MOSAIC_STAMP)
 	$(MOSAIC_VENV)/bin/python $(PYTEST) tests/mosaic $(ARGS)
 	$(MOSAIC_VENV)/bin/python $(PYTEST) -m 'not ray and not frameworks' $(TORCH_TESTS) $(ARGS)
@@ -36,7 +36,9 @@ test-mosaic: $(MOSAIC_STAMP)
 bench: $(VENV)/.installed
 	status=0; for script in release_tests/bench_*.py; do $(BIN)/python $$script || status=1; done; exit $$status
 
-release: $(VENV)/.installed
+release: $(VENV)/.installed $(MOSAIC_STAMP)
+	$(BIN)/python $(PYTEST) -m release
+	$(MOSAIC_VENV)/bin/python $(PYTEST) -m 'not ray and not frameworks' $(MORE_TORCH_TESTS)
 	$(BIN)/python release_tests/installs.py
 	$(BIN)/python release_tests/installs.py --extras
 	$(BIN)/python release_tests/pbt_example.py

@@ -34,12 +34,14 @@ def test_the_readme_shows_the_demo():
     assert textwrap.indent(code, "   ") in (ROOT / "README.rst").read_text()
 
 
+@pytest.mark.release
 def test_the_gan_learns_the_ring(no_actors):
     radii = example("gan.py")["main"]([])
     assert radii.mean() == pytest.approx(2, abs=0.3)
     assert radii.std() < 0.5
 
 
+@pytest.mark.slow
 def test_the_text_classifier_learns(no_actors, tmp_path):
     transformers = pytest.importorskip("transformers")
     script = example("text_classifier.py")

@@ -3,9 +3,12 @@
 release_tests/soak_draws.py runs many more.
 """
 
+import pytest
 from hypothesis import Phase, given, settings
 
 from tests.draws import Checker, draws
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_promises_hold_on_random_trainings(request):

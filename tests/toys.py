@@ -111,6 +111,8 @@ def flat(models):
 
 def flat_states(states):
     values = [value for state in states for value in state.values()]
+    # In place of a frozen part that it leaves out, a checkpoint may have a checksum.
+    values = [value for value in values if not isinstance(value, dict)]
     values = [torch.view_as_real(value) if value.is_complex() else value for value in values]
     return torch.cat([value.detach().cpu().double().flatten() for value in values])
 

@@ -14,6 +14,8 @@ from tests.checks.loops import TRAIN, loop, mean_loss, prepared, step, val_loss
 from tests.checks.test_workers import over_a_constant
 from tune_sgd import SettingsError, as_trainable, sweep
 
+pytestmark = pytest.mark.slow
+
 CALL = {"metric": "val_loss", "progress": False, "seed": 0}
 RATES = {"lr": tune.grid_search([0.01, 0.02, 0.03])}
 

@@ -51,6 +51,7 @@ model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 }
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("name", "metric", "steps"), [("lightning", "val_loss", 5), ("transformers", "eval_loss", 4)]
 )
@@ -84,6 +85,7 @@ def test_pbt_mutates_the_rate_and_the_winner_opens(small_ray, tmp_path, name, me
     assert torch.equal(toys.flat_states([torch.load(opened)]), toys.flat(best))
 
 
+@pytest.mark.release
 def test_a_sweep_is_trained_on_by_a_second_call(small_ray, tmp_path):
     def run(iterations):
         options = {"metric": "val_loss", "max_iterations": iterations, "progress": False}

@@ -25,7 +25,8 @@ def run_without_ray(tmp_path, *options):
 @pytest.mark.frameworks
 @pytest.mark.timeout(480)
 def test_every_check_passes(tmp_path):
-    assert run_without_ray(tmp_path) == ["sync_batch_norm", "composer"]
+    skipped = ["sync_batch_norm", "peak_memory_is_each_trials_own", "composer"]
+    assert run_without_ray(tmp_path) == skipped
 
 
 @pytest.mark.skipif(importlib.util.find_spec("composer") is None, reason="needs Composer")

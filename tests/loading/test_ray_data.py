@@ -126,7 +126,7 @@ def test_a_split_or_sample_with_no_seed_gets_a_warning(big_ray):
         assert trainer.apply_all_workers(warnings_by_seed) == [[True, False] * 2]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_function_prepares_it_and_scores_alike_on_any_worker_count(big_ray, files, tmp_path):
     # Sorted, since Ray would keep the rows in whatever order their files were listed and read.
     train, validation = (

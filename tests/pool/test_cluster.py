@@ -83,7 +83,7 @@ def test_a_trial_spread_over_nodes_with_storage_that_is_not_local(cluster, tmp_p
     assert_close(toys.flat(load_model(trial.checkpoint, toys.mlp)), plain_training(epochs=2))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_pool_shrinks_with_a_lost_node_and_grows_back(cluster, tmp_path, monkeypatch):
     # Long enough for Ray to give up on the node, and on the replacement that it sent there.
     monkeypatch.setattr("tune_sgd.pool.pool.ROOM_WAIT_S", 4)

@@ -27,6 +27,8 @@ from tune_sgd import PyTorchTrainer, SettingsError
 from tune_sgd.patches.local_ray import fork_server, shim
 from tune_sgd.patches.local_ray.node import LocalNode, starting_locally
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def as_by_default():
@@ -298,8 +300,10 @@ def test_an_open_gpu_or_a_thread_rules_forking_out(monkeypatch, tmp_path):
 
 
 DRIVER = """
-import os, subprocess, sys, time, ray, tune_sgd
+import os, signal, subprocess, sys, time, ray, tune_sgd
 
+# A shell's background job, which these tests may be, ignores Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 tune_sgd.init(num_cpus=2)
 
 @ray.remote
@@ -319,7 +323,6 @@ ray.get(forked.say.remote("last words"))
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["exit", "kill", "interrupts"])
 def test_no_process_outlives_the_driver(ending):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

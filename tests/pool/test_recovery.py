@@ -106,6 +106,7 @@ def test_a_death_in_a_save_and_a_rank_that_stays_blocked(tmp_path):
     assert_close(toys.flat(load_model(tmp_path / "run.pt", toys.mlp)), plain_training())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("any_trainer", "backend", "fault", "message"),
     [

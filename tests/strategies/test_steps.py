@@ -239,6 +239,7 @@ def test_a_rank_with_no_sample_adds_nothing_though_its_gradient_is_nan(trainer, 
     assert_close(run, plain_training())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operator", [TrainingOperator, OwnStep])
 def test_a_compiled_model_trains_and_saves_bare(trainer, tmp_path, operator):
     def compiled(config):

@@ -260,6 +260,7 @@ def test_ctrl_c_and_a_time_budget_leave_a_sweep_that_goes_on(small_ray, tmp_path
         assert history[name].tolist() == list(range(1, reached + 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("synch", [True, False])
 def test_pbt_keeps_what_it_needs_and_trains_on_with_its_mutations(small_ray, tmp_path, synch):
     def run(iterations):

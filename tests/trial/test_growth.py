@@ -22,6 +22,8 @@ from tune_sgd.pool import idle
 from tune_sgd.pool.launchers.ray_actors import RayLauncher
 from tune_sgd.settings.groups import PoolSettings
 
+pytestmark = pytest.mark.slow
+
 #: A test fails if what it waits for takes more iterations.
 MOST = 120
 
@@ -106,7 +108,6 @@ def test_a_replica_that_finds_its_place_taken_is_hidden_from_the_autoscaler(big_
         ray.util.remove_placement_group(group)
 
 
-@pytest.mark.slow
 def test_two_trials_share_the_idle_workers_and_score_as_on_four(big_ray, tmp_path, trainer):
     sizes = {}
 
@@ -119,7 +120,9 @@ def test_two_trials_share_the_idle_workers_and_score_as_on_four(big_ray, tmp_pat
     assert [*sizes.values()] == [2, 2]
     rows = load_experiment(analysis).history.query("lr == 0.01")
     assert rows["num_workers"].unique().tolist() == [1, 2]
-    plain = trainer(4, model_creator=model, batch_size=16, config={"lr": 0.01})
+    plain = trainer(
+        4, model_creator=model, batch_size=16, config={"lr": 0.01}, sync_batch_norm=False
+    )
     losses = [(plain.train(1), plain.validate())[1]["val_loss"] for _ in range(len(rows))]
     assert rows["val_loss"].tolist() == pytest.approx(losses, abs=1e-4)
 
@@ -146,14 +149,13 @@ class PausesTheFirstToGrow(FIFOScheduler):
         return None if self.paused else super().choose_trial_to_run(controller)
 
 
-@pytest.mark.slow
 def test_a_paused_trial_whose_actor_stays_warm_gives_back(big_ray, tmp_path):
     scheduler = PausesTheFirstToGrow()
     sweeps.run(trainable(virtual_workers=None), tmp_path, num_samples=2, scheduler=scheduler)
     assert scheduler.sizes[-1] == 3
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_pbt_under_tuner(big_ray, tmp_path):
     mutations = {"lr": tune.uniform(0.001, 0.05)}
     pbt = PopulationBasedTraining(
@@ -167,7 +169,7 @@ def test_pbt_under_tuner(big_ray, tmp_path):
     assert (rows["global_step"] == rows["training_iteration"]).all()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_under_sweep_and_asha_no_trial_grows_while_others_wait(big_ray, tmp_path):
     asha = tune.schedulers.ASHAScheduler(max_t=60, grace_period=5, reduction_factor=8)
     space = {"lr": tune.grid_search([0.02, *[1e-5] * 7])}
@@ -203,7 +205,6 @@ sweeps.run(test_growth.trainable(max_workers=2), sys.argv[2])
 """
 
 
-@pytest.mark.slow
 def test_nothing_borrowed_outlives_a_killed_driver(big_ray, tmp_path):
     command = [sys.executable, "-c", DRIVER, ray.get_runtime_context().gcs_address, tmp_path]
     with subprocess.Popen(command, cwd=ROOT) as driver:

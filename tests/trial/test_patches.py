@@ -35,6 +35,8 @@ from tune_sgd.patches.tune.pbt import skip_cloned_numbers
 from tune_sgd.patches.tune.storage import storage_of
 from tune_sgd.storage.folder import Folder
 
+pytestmark = pytest.mark.slow
+
 
 class Counter(tune.Trainable):
     """Some other package's trainable. It starts in a third of the time that torch takes."""
@@ -619,7 +621,6 @@ assert tune_sgd.load_experiment(sys.argv[1]).best_checkpoint().name == "checkpoi
 """
 
 
-@pytest.mark.slow
 def test_names_that_ray_has_moved_break_no_trial(tmp_path):
     subprocess.run([sys.executable, "-c", MOVED_NAMES, tmp_path], cwd=ROOT, check=True)
 

@@ -28,6 +28,8 @@ from tune_sgd import (
 )
 from tune_sgd.trial.pbt import _confined
 
+pytestmark = pytest.mark.slow
+
 GOAL = {"metric": "val_loss", "mode": "min"}
 
 
@@ -208,7 +210,7 @@ def test_a_choice_is_moved_along_and_not_multiplied():
     assert {pbt._get_new_config(None, donor)[0]["width"] for _ in range(50)} == {16, 32, 64}
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_killed_sweep_is_finished_with_its_mutations(no_ray, tmp_path):
     script = [sys.executable, "-m", "tests.trial.killed_sweep", str(tmp_path)]
     environment = os.environ | {"TUNE_GLOBAL_CHECKPOINT_S": "0"}

@@ -1,3 +1,4 @@
+import pytest
 from ray import tune
 from ray.tune import schedulers
 from ray.tune.schedulers.resource_changing_scheduler import DistributeResources
@@ -6,6 +7,8 @@ from tests import toys
 from tests.toys import PLAIN, assert_close, plain_training
 from tests.trial import sweeps
 from tune_sgd import load_model
+
+pytestmark = pytest.mark.slow
 
 GOAL = {"metric": "val_loss", "mode": "min"}
 PAIR = {"num_workers": 2, "coordinator_cpus": 0}

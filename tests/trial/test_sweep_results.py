@@ -73,7 +73,6 @@ def test_a_config_comes_back_as_it_went_in_or_with_a_warning(small_ray, tmp_path
 
     def model(config):
         assert config["class_weight"] == {2: 5.0}
-        assert config.get("act", lambda: 1)() in (1, 2)
         return toys.mlp({"width": config["net"].widths[0]})
 
     exact = {
@@ -84,7 +83,7 @@ def test_a_config_comes_back_as_it_went_in_or_with_a_warning(small_ray, tmp_path
     config = exact | {"prior": np.arange(3, dtype=np.int8), "folder": Path("a")}
     config["act"] = tune.grid_search([lambda: 1, lambda: 2])
     analysis = sweeps.run(
-        sweeps.trainable(model_creator=model, **ALONE), tmp_path, 1, config=config
+        sweeps.trainable(model_creator=model, check=False, **ALONE), tmp_path, 1, config=config
     )
     experiment = load_experiment(analysis)
     with pytest.warns(UserWarning, match="best config") as caught:

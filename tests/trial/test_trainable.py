@@ -100,6 +100,7 @@ def test_a_sweep_with_everything_in_its_config(big_ray, tmp_path):
         assert_close(toys.flat(load_model(trial.checkpoint, toys.mlp)), models[-1])
 
 
+@pytest.mark.slow
 def test_warm_trials_equal_fresh_ones_and_keep_their_creators_out_of_the_results(
     unforked_ray, tmp_path
 ):

@@ -1,5 +1,7 @@
 """Any worker count learns and reports what plain Lightning does in one process."""
 
+import re
+
 import lightning as L
 import pytest
 import pytorch_lightning
@@ -10,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, random_split
 
 from tests import toys
+from tests.checks.loops import finding
 from tests.frameworks.lightning import recipes
 from tests.frameworks.lightning.recipes import TRAIN, VALIDATION, Classifier, Gan, TwoSets, two_sets
 
@@ -141,8 +144,9 @@ class DeclaredSum(Summed):
 
 
 def test_a_summed_loss_is_refused_until_it_is_declared(trials):
-    with pytest.raises(ValueError, match=r"sum over the batch.*LightningModule a method loss_w"):
-        trials.start(recipes.spec(Summed)).rows(1)
+    found = finding(trials.start(recipes.spec(Summed)), "workers")
+    assert found.outcome == "differs"
+    assert re.search(r"sum over the batch.*loss_weight", found.detail), found.detail
     assert_as_plain(trials, module=DeclaredSum, lr=0.01)
 
 
