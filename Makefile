@@ -18,7 +18,7 @@ MORE_TORCH_TESTS := $(addprefix tests/,checkpoint distributed function gpu loadi
 
 demo: $(VENV)/.installed-demo
 	rm -rf results/digits
-	$(LOCAL) $(BIN)/python examples/digits_asha.py
+	$(LOCAL) $(BIN)/python examples/digits_sweep.py
 
 test: $(VENV)/.installed
 	$(BIN)/python $(PYTEST) -m 'not slow and not frameworks and not release' $(ARGS)

@@ -53,6 +53,7 @@ setup(
             "lightning",
             "mypy",
             "omegaconf",
+            "onnxruntime",
             "optuna",
             "optuna-integration",
             "pandas-stubs",

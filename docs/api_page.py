@@ -30,12 +30,13 @@ NAMES = """
     sweep check init as_trainable TrialContext PyTorchTrainer PyTorchTrainable TrainingOperator
     script.as_trainable load_space report
     lightning.as_trainable huggingface.as_trainable PopulationBasedTraining DistributedSGD
+    AdaptiveSearch AdaptiveScheduler
     load_experiment Experiment load_model loggers
     TuneSGDError SettingsError ReplicaError CheckpointError
 """.split()  # noqa: SIM905
 #: Only Tune or the package builds these and calls their methods.
 NO_CALL = ("PyTorchTrainable", "Experiment", "TrainingOperator", "Error")
-NO_MEMBERS = ("PyTorchTrainable", "PopulationBasedTraining", "Error")
+NO_MEMBERS = ("PyTorchTrainable", "PopulationBasedTraining", "AdaptiveScheduler", "Error")
 STYLE = Config(napoleon_use_param=False, napoleon_use_ivar=True)
 
 

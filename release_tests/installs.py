@@ -58,7 +58,7 @@ def try_out(programs, clone):
     home = run(programs / "python", "-c", "import tune_sgd; print(*tune_sgd.__path__)", cwd=folder)
     assert Path(home.strip()).is_relative_to(folder), home
     assert Path(home.strip(), "py.typed").exists()
-    output = run(programs / "python", clone / "examples/digits_asha.py", cwd=folder)
+    output = run(programs / "python", clone / "examples/digits_sweep.py", cwd=folder)
     accuracy = float(re.search(r"Test accuracy: ([\d.]+)%", output)[1])
     assert accuracy >= 95, output
     run(programs / "tune-sgd", "report", "results/digits", "--output=report.html", cwd=folder)

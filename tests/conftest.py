@@ -159,7 +159,8 @@ def no_actors(monkeypatch):
 def _nothing_is_left():
     def segments():
         names = os.listdir("/dev/shm") if os.path.isdir("/dev/shm") else []
-        return {name for name in names if not name.startswith("sem.mp-")}
+        # The second is OpenMP's own, in conda's torch.
+        return {name for name in names if not name.startswith(("sem.mp-", "__KMP_"))}
 
     before, segments_before = set(leftovers()), segments()
     yield

@@ -33,7 +33,7 @@ def test_the_tutorial(small_ray, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     script = run_page("tutorial.rst", tmp_path)
     assert float(re.search(r"Test accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) > 93
-    assert tune_sgd.load_experiment("results/random").trials["epoch"].min() < 12
+    assert tune_sgd.load_experiment("results/budget").trials["epoch"].min() < 12
     history = script["experiment"].history
     assert history["lr"].nunique() > 4, "PBT mutated nothing"
     assert history["lr"].tolist() == pytest.approx(history["config/lr"].tolist())
@@ -43,6 +43,15 @@ def test_the_page_on_creators(small_ray, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run_page("creators.rst", tmp_path)
     assert "0.1" in capsys.readouterr().out.splitlines()
+
+
+@pytest.mark.slow
+def test_the_page_on_budgets(small_ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = run_page("budget.rst", tmp_path)
+    assert len(script["experiment"].history) == 30
+    assert len(tune_sgd.load_experiment(script["results"]).history) == 30
+    assert script["search"].best_config["x"] == pytest.approx(0.3, abs=0.01)
 
 
 @pytest.mark.slow

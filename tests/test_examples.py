@@ -18,19 +18,18 @@ def example(name):
 
 @pytest.mark.slow
 def test_the_demo(no_ray, tmp_path):
-    demo = [sys.executable, ROOT / "examples" / "digits_asha.py"]
+    demo = [sys.executable, ROOT / "examples" / "digits_sweep.py"]
     output = subprocess.run(
         demo, cwd=tmp_path, text=True, stdout=subprocess.PIPE, check=True
     ).stdout
     epochs = load_experiment(tmp_path / "results" / "digits").trials["epoch"]
-    assert len(epochs) == 12
-    assert min(epochs) < max(epochs) == 30, "ASHA stopped nothing"
+    assert (epochs.sum(), epochs.min(), epochs.max()) == (100, 1, 20)
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 95
     assert f"Report: {tmp_path}/results/digits/report.html" in output
 
 
 def test_the_readme_shows_the_demo():
-    code = (ROOT / "examples" / "digits_asha.py").read_text().split("\n\n", 1)[1]
+    code = (ROOT / "examples" / "digits_sweep.py").read_text().split("\n\n", 1)[1]
     assert textwrap.indent(code, "   ") in (ROOT / "README.rst").read_text()
 
 

@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     from tune_sgd.runners.function.context import TrialContext
     from tune_sgd.runners.operator.operator import TrainingOperator
     from tune_sgd.script.reporting import report
+    from tune_sgd.search.adaptive import AdaptiveSearch
     from tune_sgd.sweeps.checking import check
     from tune_sgd.sweeps.front import sweep
     from tune_sgd.sweeps.spaces import load_space
     from tune_sgd.trainer import PyTorchTrainer
+    from tune_sgd.trial.adaptive import AdaptiveScheduler
     from tune_sgd.trial.function import as_trainable
     from tune_sgd.trial.loggers import loggers
     from tune_sgd.trial.pbt import PopulationBasedTraining
@@ -30,10 +32,12 @@ __all__ = ["CheckpointError", "ReplicaError", "SettingsError", "TuneSGDError"]
 __all__ += ["DistributedSGD", "PyTorchTrainable", "PyTorchTrainer", "TrainingOperator"]
 __all__ += ["PopulationBasedTraining", "load_experiment", "load_model", "loggers"]
 __all__ += ["Experiment", "TrialContext", "as_trainable", "check", "init", "sweep"]
-__all__ += ["load_space", "report", "script"]
+__all__ += ["AdaptiveScheduler", "AdaptiveSearch", "load_space", "report", "script"]
 
 # Imported on first use: torch and ray.tune take seconds, and most processes need only one of them.
 _HOMES = {
+    "AdaptiveScheduler": "trial.adaptive",
+    "AdaptiveSearch": "search.adaptive",
     "DistributedSGD": "distributed_sgd",
     "Experiment": "analysis.experiment",
     "PopulationBasedTraining": "trial.pbt",

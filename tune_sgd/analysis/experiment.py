@@ -242,8 +242,14 @@ class Experiment:
 
         return plots.learning_curves(self._results, self._results.goal(metric, mode))
 
+    def plot_best_so_far(self, metric: str | None = None, mode: str | None = None) -> Figure:
+        """The best score against the iterations that all trials have spent."""
+        from tune_sgd.analysis import plots
+
+        return plots.best_so_far(self._results, self._results.goal(metric, mode))
+
     def plot_hyperparameters(self, metric: str | None = None, mode: str | None = None) -> Figure:
-        """Each trial's best score against each hyperparameter that varies."""
+        """Each trial's best score against each hyperparameter, larger the longer it trained."""
         from tune_sgd.analysis import plots
 
         return plots.hyperparameters(self._results, self._results.goal(metric, mode))

@@ -9,7 +9,7 @@ import pandas as pd
 from tune_sgd.storage import history
 from tune_sgd.storage.folder import Folder, TrialFolder
 from tune_sgd.storage.history_reader import Attempt
-from tune_sgd.utils.metrics import is_stand_in
+from tune_sgd.utils.metrics import CANNOT_PAUSE, is_stand_in
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -58,8 +58,8 @@ def history_frame(
             if any(is_stand_in(str(column), value) for value in frame[column][diverged]):
                 frame[column] = frame[column].mask(diverged)
     owners = np.repeat(np.arange(len(counts)), counts)
-    # The first is decided after a row is written, and the second is true only of some rows.
-    frame = frame.drop(columns=["done", "checkpoint_dir_name"], errors="ignore")
+    # The first is decided after a row is written, and the others are only for Tune.
+    frame = frame.drop(columns=["done", "checkpoint_dir_name", CANNOT_PAUSE], errors="ignore")
     first = ["trial_id", "training_iteration"]
     parts = [frame[first], frame.drop(columns=first), configs.take(owners).reset_index(drop=True)]
     return pd.concat(parts, axis=1)

@@ -11,6 +11,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import XAxis, YAxis
 from matplotlib.collections import LineCollection
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
 from tune_sgd.analysis.result_table import Goal, ResultTable
@@ -20,6 +21,7 @@ _GREY = "#a9b1bd"
 _INK = "#39414d"
 _WIDTH = 9.5
 _EARLY = "stopped early"
+_TRAINED = "iterations trained"
 _SCHEDULE_LABELS = ("other trials", "this lineage", "cloned into another trial")
 _MOST_CURVES = 300
 _MOST_PANELS = 12
@@ -61,17 +63,41 @@ def hyperparameters(results: ResultTable, goal: Goal) -> Figure:
     names = results.searched[:_MOST_PANELS]
     figure, panels = _panels(len(names), height=2.9, share_y=True)
     scores = leaders[goal.metric].to_numpy(float)
+    lengths = _lengths(results, leaders)
     for index, (axes, name) in enumerate(zip(panels, names, strict=False)):
         places = _place_on(axes.xaxis, leaders[name])
-        size = 24 if len(leaders) < 200 else 7
-        alpha = max(0.35, _opacity(len(leaders)))
-        axes.scatter(places, scores, s=size, color=_GREY, alpha=alpha, linewidths=0)
+        dots: Any = {"s": _dot_areas(lengths, lengths.max()), "c": _shades(lengths, lengths.max())}
+        axes.scatter(places, scores, linewidths=0, **dots)
         for place, score, colour in list(zip(places, scores, _LEADERS, strict=False))[::-1]:
-            axes.scatter([place], [score], s=48, color=colour, edgecolors="white", zorder=3)
+            axes.scatter([place], [score], s=110, color="none", edgecolors=colour, linewidths=1.8)
         axes.set_xlabel(_text(name.removeprefix("config/")))
         if index % _columns(len(names)) == 0:
             axes.set_ylabel(_text(f"best {goal.metric}"))
     _scale_scores(panels[0], scores, goal)
+    if names and lengths.min() < lengths.max():
+        known = np.unique(lengths)
+        for length in known[np.unique(np.linspace(0, len(known) - 1, 4).round().astype(int))]:
+            area, shade = (each(np.array([length]), known[-1]) for each in (_dot_areas, _shades))
+            panels[0].scatter([], [], s=area, c=shade, linewidths=0, label=f"{length:g}")
+        figure.legend(loc="outside upper right", ncols=4, frameon=False, title=_TRAINED)
+    return figure
+
+
+def best_so_far(results: ResultTable, goal: Goal) -> Figure:
+    figure, (axes,) = _panels(1, height=3.0)
+    scores = np.full(len(results.rows), np.nan)
+    valid = results.ranked(goal)
+    scores[valid] = results.rows[goal.metric].to_numpy(float)[valid]
+    scores = scores[results.in_order_of_arrival()]
+    best = goal.sign * np.fmin.accumulate(goal.sign * scores)
+    spent = np.arange(1, len(scores) + 1)
+    axes.step(spent, best, where="post", color=_LEADERS[0], linewidth=2.2)
+    # The first few scores would flatten all later gains.
+    later = best[len(best) // 20 :]
+    if (span := np.nanmax(later) - np.nanmin(later)) > 0:
+        axes.set_ylim(np.nanmin(later) - span / 10, np.nanmax(later) + span / 2)
+    _count_iterations(axes)
+    axes.set(xlabel="iterations of all trials", ylabel=_text(f"best {goal.metric}"))
     return figure
 
 
@@ -109,6 +135,10 @@ def parallel_coordinates(results: ResultTable, goal: Goal) -> Figure:
     figure, (axes,) = _panels(min(1, len(names)), height=3.4)
     if not names:
         return figure
+    lengths = _lengths(results, leaders)
+    if lengths.min() < lengths.max():
+        leaders = leaders.assign(**{_TRAINED: lengths})
+        names = [*names, _TRAINED]
     heights = []
     for place, name in enumerate([*names, goal.metric]):
         # Each axis is a thin plot of its own, which scales and labels it.
@@ -127,7 +157,9 @@ def parallel_coordinates(results: ResultTable, goal: Goal) -> Figure:
         low, high = scale.transform(np.array(own.get_ylim()))
         heights.append((scale.transform(values) - low) / (high - low))
     lines = np.clip(np.column_stack(heights), 0, 1)
-    axes.plot(lines[len(_LEADERS) :].T, color=_GREY, linewidth=0.9, alpha=_opacity(len(lines)))
+    others = [np.column_stack([np.arange(len(line)), line]) for line in lines[::-1]]
+    shades = _shades(lengths[::-1], lengths.max()) * (1, 1, 1, _opacity(len(lines)))
+    axes.add_collection(LineCollection(others, colors=shades, linewidths=0.9))
     for place, (line, colour) in enumerate(zip(lines, _LEADERS, strict=False)):
         axes.plot(line, color=colour, linewidth=1.4 if place else 2.2, zorder=4 - place / 10)
     axes.set(xlim=(0, len(names)), ylim=(0, 1))
@@ -212,6 +244,22 @@ def _thinned(trials: list[str]) -> list[str]:
     """The first few, and an even sample of the rest."""
     stride = math.ceil(len(trials) / _MOST_CURVES)
     return trials[: len(_LEADERS)] + trials[len(_LEADERS) :: stride]
+
+
+def _lengths(results: ResultTable, leaders: pd.DataFrame) -> np.ndarray:
+    """How many iterations each of these trials has trained."""
+    last = results.rows.groupby("trial_id")["training_iteration"].max()
+    return last[leaders["trial_id"]].to_numpy(float)
+
+
+def _dot_areas(lengths: np.ndarray, longest: float) -> np.ndarray:
+    return 4 + 44 * np.sqrt(lengths / longest)  # type: ignore[no-any-return]
+
+
+def _shades(lengths: np.ndarray, longest: float) -> np.ndarray:
+    """From pale for a trial of one iteration, to dark for the longest."""
+    shares = np.sqrt(lengths / longest)[:, None]
+    return (1 - shares) * to_rgba(_GREY, 0.5) + shares * to_rgba(_INK, 0.8)  # type: ignore[no-any-return]
 
 
 def _opacity(count: int) -> float:

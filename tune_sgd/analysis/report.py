@@ -28,6 +28,11 @@ _MOST_ROWS = 50
 _MOST_TRACEBACKS = 20
 _MOST_ERROR_LINES = 60
 _COMPANIONS = ("val_loss", "val_accuracy")
+_ENDS: dict[str | None, str] = {
+    "limit": "finished",
+    "done": "finished",
+    "paused": "paused at the budget's end",
+}
 #: Begins a page's last line, which has the checksum of the rest.
 _SIGNATURE = b"\n<!-- tune_sgd "
 #: Earlier releases signed no page, so theirs are known by a line of their style.
@@ -54,6 +59,9 @@ def leaderboard(results: ResultTable, goal: Goal | None) -> pd.DataFrame:
     if "training_iteration" in trials:
         early = trials["training_iteration"] < trials["training_iteration"].max()
         status = status.mask(early & (status == "finished"), "stopped early")
+    if results.folder.ledger is not None:
+        ends = {name: _ENDS.get(each.end) for name, each in results.folder.ledger.trials.items()}
+        status = trials.index.to_series().map(ends).fillna(status)
     if "diverged" in trials:
         status = status.mask(trials["diverged"].eq(True), "diverged")
     if goal is None:
@@ -180,12 +188,14 @@ def _figures(results: ResultTable, goal: Goal) -> list[tuple[str, str, str]]:
     broken = " A curve breaks where a trial took over other weights." if results.jumps else ""
     note = f"The three best are in colour.{broken}"
     figures = [("Learning curves", note, plots.learning_curves(results, goal))]
+    note = "If the line still moves at its end, more compute would find a better model."
+    figures.append(("Best score by compute", note, plots.best_so_far(results, goal)))
     if results.mutations:
         lineage = results.ancestry(results.ranked(goal)[0])
         note = "The hyperparameters that led to the best weights, across the trials that held them."
         figures.append(("Schedule", note, plots.schedule(results, lineage)))
     if results.searched:
-        note = "Each trial at its best iteration, with the values that it had then."
+        note = "Each trial at its best iteration. A large, dark dot has trained for long."
         figures.append(("Hyperparameters", note, plots.hyperparameters(results, goal)))
     if len(results.searched) > 1:
         note = "A line for each trial, through its hyperparameters and its best score."

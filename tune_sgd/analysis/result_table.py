@@ -211,6 +211,16 @@ class ResultTable:
             row = self._row_of(attempt.parent)
         return self.rows.iloc[numbers[::-1]].reset_index(drop=True)
 
+    def in_order_of_arrival(self) -> np.ndarray:
+        """The numbers of all rows. Tune's own timestamps have only whole seconds."""
+        events = self.folder.ledger.events if self.folder.ledger else []
+        saves = [(e["id"], e["result"].get("training_iteration")) for e in events if "result" in e]
+        places = {save: place for place, save in enumerate(saves)}
+        keys = zip(self.rows["trial_id"], self._iterations, strict=True)
+        in_ledger = [places.get(key, len(saves)) for key in keys]
+        seconds = self.rows.reindex(columns=["timestamp"])["timestamp"].to_numpy(float)
+        return np.lexsort((self._iterations, seconds, np.array(in_ledger)))
+
     def workers_in_use(self) -> pd.DataFrame:
         """The mean number of busy `workers` and `trials`, by the second at which a bin begins."""
         rows = self.rows.reindex(columns=["timestamp", "time_this_iter_s", "num_workers"]).dropna()

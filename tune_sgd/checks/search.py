@@ -22,6 +22,8 @@ class Search:
     has_several_trials: bool = True
     #: Whether its scheduler pauses trials, or they begin from another trial's checkpoint.
     pauses: bool = False
+    #: Whether its scheduler pauses only the trials that can be paused exactly.
+    pauses_if_exact: bool = False
     #: Whether the experiment has results already, so that it has passed the check.
     is_resumed: bool = False
 

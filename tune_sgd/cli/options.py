@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("file", nargs="?", metavar="FILE", help="a Weights & Biases sweep file")
     add("--path", metavar="DIR", help="the sweep's folder. Default: results/<the file's stem>")
     add("--count", type=int, metavar="N", help="the trials, in all calls together")
+    add("--budget", type=int, metavar="N", help="searches adaptively, for so many results in all")
     add("--metric", help="the value that ranks the trials")
     add("--mode", choices=["min", "max"], help="default: by the metric's name")
     add("--pattern", metavar="REGEX", help="finds the metric in printed lines, as 'loss: (\\S+)'")
@@ -52,7 +53,7 @@ def sweep_of(args: argparse.Namespace) -> dict[str, Any]:
     sweep = sweep_file.read(args.file) if args.file else _from_words(args.script)
     own = sweep_file.section(sweep.get("tune_sgd") or {}, "tune_sgd")
     names = ("path", "mode", "scheduler", "max_iterations", "num_workers", "use_gpu", "shared")
-    own |= {k: v for k in (*names, "force_resume") if (v := getattr(args, k)) is not None}
+    own |= {k: v for k in (*names, "budget", "force_resume") if (v := getattr(args, k)) is not None}
     own.setdefault("path", f"results/{Path(args.file or sweep['program'].partition(':')[0]).stem}")
     if args.metric:
         sweep["metric"] = {"name": args.metric}
@@ -62,8 +63,8 @@ def sweep_of(args: argparse.Namespace) -> dict[str, Any]:
     if args.count is not None:
         sweep["run_cap"] = args.count
         own.pop("num_samples", None)
-    if args.method:
-        sweep["method"] = args.method
+    if args.method or args.budget:
+        sweep["method"] = args.method or "bayes"
     program = str(sweep.get("program")).partition(":")[0]
     beside = Path(args.file or ".").parent
     if not Path(program).exists() and (beside / program).exists():

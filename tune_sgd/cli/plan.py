@@ -43,6 +43,8 @@ def plan_of(given: Mapping[str, Any]) -> tuple[type[PoolTrainable], dict[str, An
     settings = {key: value for key, value in own.items() if key not in names}
     space = load_space(sweep | {"parameters": sweep.get("parameters")})
     keywords = _search(sweep, own) | _goal(sweep) | {k: v for k, v in own.items() if k in names}
+    if keywords.get("search") == "adaptive" and keywords.get("scheduler") == "asha":
+        del keywords["scheduler"]  # It stops trials by itself.
     if "metric" not in keywords:
         raise SettingsError(
             "The sweep needs a metric, as in `metric: {name: val_loss}` or --metric."
@@ -74,15 +76,25 @@ def _search(sweep: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     if method not in ("grid", "random", "bayes"):
         raise SettingsError(f"method is {method!r}. Give grid, random or bayes.")
     count = None if sweep.get("run_cap") is None else check_count("run_cap", sweep["run_cap"])
-    keywords: dict[str, Any] = {"max_trials": count}
-    if method != "grid":
-        usual = _COUNT_BY_THE_CLOCK if own.get("time_budget_s") else _USUAL_COUNT
-        keywords = {
-            "num_samples": count or usual,
-            "search": "optuna" if method == "bayes" else None,
+    rule = None if sweep.get("early_terminate") is None else _rule(sweep["early_terminate"])
+    has_budget = bool(own.get("budget") or own.get("time_budget_s"))
+    if method == "bayes" or (own.get("budget") and "method" not in sweep):
+        # As at W&B, trials that have neither a rule nor a budget run to their ends.
+        first = None if has_budget or own.get("scheduler") else arguments.NO_LIMIT
+        return {
+            "search": "adaptive",
+            "max_trials": count or (None if has_budget else _USUAL_COUNT),
+            "min_iterations": rule[0] if rule else first,
         }
-    if sweep.get("early_terminate") is not None:
-        keywords["scheduler"] = _scheduler(sweep["early_terminate"])
+    if own.get("budget"):
+        raise SettingsError(f"A budget needs method: bayes, but the method is {method}.")
+    keywords: dict[str, Any] = {"max_trials": count}
+    if method == "random":
+        keywords = {"num_samples": count or (_COUNT_BY_THE_CLOCK if has_budget else _USUAL_COUNT)}
+    if rule:
+        keywords["scheduler"] = ASHAScheduler(
+            grace_period=rule[0], reduction_factor=rule[1], max_t=arguments.NO_LIMIT
+        )
     return keywords
 
 
@@ -102,7 +114,8 @@ def _goal(sweep: Mapping[str, Any]) -> dict[str, Any]:
     return keywords | ({"target": number(metric, "target", "metric")} if "target" in metric else {})
 
 
-def _scheduler(given: Any) -> ASHAScheduler:
+def _rule(given: Any) -> tuple[int, float]:
+    """The first iteration at which trials are judged, and the factor to the next."""
     name = "early_terminate"
     rule = section(given, name, ["type", "eta", "strict", "min_iter", "max_iter", "s"])
     if rule.get("type") != "hyperband":
@@ -113,7 +126,7 @@ def _scheduler(given: Any) -> ASHAScheduler:
         first = max(1, int(number(rule, "max_iter", name) / eta ** number(rule, "s", name)))
     else:
         first = check_count(f"{name}.min_iter", number(rule, "min_iter", name))
-    return ASHAScheduler(grace_period=first, reduction_factor=eta, max_t=arguments.NO_LIMIT)
+    return first, eta
 
 
 def _imported(file: Path, name: str) -> Any:

@@ -18,6 +18,7 @@ from tune_sgd.script.settings import FAILURE, ScriptSettings
 from tune_sgd.settings.declaration import function_taking
 from tune_sgd.settings.sources import SettingsSource, resolve
 from tune_sgd.trial.function import FunctionTrainable
+from tune_sgd.utils.metrics import CANNOT_PAUSE
 
 
 class ScriptTrainable(FunctionTrainable):
@@ -77,7 +78,7 @@ class ScriptTrainable(FunctionTrainable):
         return Finding("keys", "same", "The script may read each searched key.")
 
     def _iterate(self) -> dict[str, Any]:
-        return _unless_failed(super()._iterate())
+        return _unless_failed(super()._iterate()) | {CANNOT_PAUSE: True}
 
 
 @function_taking(ScriptSettings)

@@ -47,6 +47,10 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def optional(check: Check, name: str, value: Any) -> Any:
+    return None if value is None else check(name, plain_scalar(value))
+
+
 def count_from_zero(name: str, value: Any) -> int:
     return check_count(name, value, least=0)
 

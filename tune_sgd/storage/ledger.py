@@ -11,10 +11,12 @@ from typing import Any, Literal
 from tune_sgd.errors import TuneSGDError
 
 FILE = "tune_sgd_sweep.jsonl"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Event = dict[str, Any]
-#: At `max_iterations`, by the scheduler, by the trial itself, or by an error.
-End = Literal["limit", "stopped", "done", "failed"]
+#: At `max_iterations`, with the budget, by the scheduler, by the trial itself, or by an error.
+End = Literal["limit", "paused", "stopped", "done", "failed"]
+#: After these, a later call may go on with the trial.
+OPEN_ENDS = (None, "limit", "paused")
 
 
 @dataclass
@@ -31,8 +33,9 @@ class TrialRecord:
     result: dict[str, Any] = field(default_factory=dict)
     end: End | None = None
     error: str | None = None
-    #: Whether a command added it, so that it is none of the sweep's `num_samples`.
+    #: Whether the user gave its config, by a command or as an initial one.
     is_added: bool = False
+    is_initial: bool = False
     has_ever_ended: bool = False
 
     @property
@@ -49,7 +52,7 @@ class TrialRecord:
         """The trial's status, as Tune would name it."""
         if self.end is None:
             return "RUNNING" if self.checkpoint else "PENDING"
-        return "ERROR" if self.end == "failed" else "TERMINATED"
+        return {"failed": "ERROR", "paused": "PAUSED"}.get(self.end, "TERMINATED")
 
 
 class Ledger:
@@ -96,6 +99,7 @@ class Ledger:
         elif kind == "trial":
             trial = TrialRecord(event["id"], event["config"], event["pickled"])
             trial.is_added = "added" in event
+            trial.is_initial = "initial" in event
             self.trials[trial.id] = trial
             self.drawn += not trial.is_added
         else:

@@ -58,7 +58,7 @@ class Store:
             with contextlib.suppress(OSError):
                 (self.path / trial.id).rmdir()
         search = self.ledger.about.get("arguments", {}).get("search")
-        if search not in ("random", "BasicVariantGenerator"):
+        if search not in ("random", "adaptive", "BasicVariantGenerator"):
             for count in range(1, self.ledger.drawn + 1)[-2:]:
                 self.searcher_file(count).unlink(missing_ok=True)
         self._file.unlink(missing_ok=True)

@@ -17,13 +17,13 @@ from tune_sgd.patches.tune import own_trials
 from tune_sgd.runners.operator.settings import OperatorSettings
 from tune_sgd.settings.checks import refuse
 from tune_sgd.settings.sources import NAMESPACE
+from tune_sgd.trial.adaptive import AdaptiveScheduler
 from tune_sgd.trial.function import as_trainable
 from tune_sgd.trial.trainable import PoolTrainable
 from tune_sgd.utils.metrics import implied_mode
 
 #: Beyond any sweep's `max_iterations`. ASHA's lower rungs do not depend on it.
 NO_LIMIT = 4**15
-_YAML_KEYS = {"min", "max", "values", "distribution", "probabilities", "q", "mu", "sigma", "log"}
 _DEFAULT_SCORES = ("train_loss", "val_loss", "val_accuracy")
 _DEFAULT_FACTS = re.compile(
     r"(lr|momentum|weight_decay)(_\d+)?|time_\w+_s|samples_per_s|(train|val)_samples|train_batches"
@@ -49,6 +49,12 @@ class Plan:
     force_resume: bool = False
     max_trials: int | None = None
     target: float | None = None
+    initial: Sequence[dict[str, Any]] = ()
+    budget: int | None = None
+
+    @property
+    def is_adaptive(self) -> bool:
+        return isinstance(self.scheduler, AdaptiveScheduler)
 
     def meets_target(self, score: float | None) -> bool:
         if score is None or self.target is None:
@@ -65,22 +71,6 @@ def checked_trainable(trainable: object) -> type[PoolTrainable]:
     if not isinstance(trainable, type) or not issubclass(trainable, PoolTrainable):
         raise refuse("trainable", trainable, "Give what one of the as_trainable functions returns.")
     return trainable
-
-
-def check_space(space: Mapping[str, Any], prefix: str = "") -> None:
-    """Refuses a range as a YAML file writes it, which Tune would take for a constant."""
-    for key, value in space.items():
-        if not isinstance(value, Mapping):
-            continue
-        is_range = all(isinstance(value.get(end), int | float | str) for end in ("min", "max"))
-        is_choice = isinstance(value.get("values"), Sequence)
-        if value.keys() <= _YAML_KEYS and (is_range or is_choice or "distribution" in value):
-            raise SettingsError(
-                f"The space's {prefix}{key} is {dict(value)}, which would be the same dict in "
-                "every trial. To search it, write tune.uniform(low, high), tune.loguniform(low, "
-                "high) or tune.choice(values). If the dict is meant, put it in a tune.choice."
-            )
-        check_space(value, f"{prefix}{key}/")
 
 
 def checked_goal(
@@ -123,6 +113,8 @@ def checked_scheduler(scheduler: object, metric: str, mode: str) -> TrialSchedul
         return None
     if isinstance(scheduler, str) and scheduler.lower() == "asha":
         return schedulers.ASHAScheduler(metric=metric, mode=mode, max_t=NO_LIMIT)
+    if isinstance(scheduler, AdaptiveScheduler):
+        raise SettingsError("An AdaptiveScheduler is for Tuner. Give sweep a budget in its place.")
     if not isinstance(scheduler, TrialScheduler):
         raise refuse("scheduler", scheduler, "Give 'asha', or an instance of a Tune scheduler.")
     if own_trials.set_goal(scheduler, metric, mode) not in (None, mode):
@@ -158,11 +150,28 @@ def checked_search(search: object, seed: int) -> Searcher | BasicVariantGenerato
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         return OptunaSearch(seed=seed % 2**32)
     if not isinstance(search, Searcher | BasicVariantGenerator | None):
-        raise refuse("search", search, "Give 'optuna', or an instance of a Tune searcher.")
+        raise refuse(
+            "search", search, "Give 'adaptive', 'optuna', or an instance of a Tune searcher."
+        )
     return search
+
+
+def is_adaptive(search: object, scheduler: object, budget: int | None, num_samples: int) -> bool:
+    """Raises if the arguments ask for adaptive search and for another at once."""
+    is_named = isinstance(search, str) and search.lower() == "adaptive"
+    if budget is None and not is_named:
+        return False
+    others = {"scheduler": scheduler, "search": None if is_named else search}
+    others["num_samples"] = None if budget is None or num_samples == 1 else num_samples
+    if given := [name for name, value in others.items() if value is not None]:
+        raise SettingsError(
+            f"A search by budget chooses, pauses and stops its trials itself. Leave out "
+            f"{' and '.join(given)}. max_trials limits how many it starts."
+        )
+    return True
 
 
 def check_that_trials_end(trainable: type[PoolTrainable], scheduler: object) -> None:
     """For a sweep with no limit of its own. `scheduler` is as the user gave it."""
     if trainable._settings_class is OperatorSettings and not own_trials.has_limit(scheduler):
-        raise SettingsError("These trials would never end. Give max_iterations, or time_budget_s.")
+        raise SettingsError("These trials would never end. Give max_iterations.")

@@ -14,6 +14,7 @@ from tune_sgd.patches.tune.searches import searched_in
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.script_switches import script_switches
 from tune_sgd.pool.session import Session
+from tune_sgd.search.arguments import check_space
 from tune_sgd.settings import checks
 from tune_sgd.settings.spec import TrialInfo
 from tune_sgd.sweeps import arguments
@@ -59,9 +60,9 @@ def check_for(
     """As `check`, for a sweep that ranks by these `metrics`, each with its mode."""
     trainable = arguments.checked_trainable(trainable)
     space = checks.check_dict("config", {} if config is None else config)
-    arguments.check_space(space)
-    variants = generate_variants({"config": space}, random_state=np.random.default_rng(0))
-    drawn = next(variants)[1]["config"]
+    check_space(space)
+    variants = generate_variants(space, random_state=np.random.default_rng(0))
+    drawn = next(variants)[1]
     search = trainable._search(searched_in(space))
     if not search.values:
         constants = {path: [plain_value(value)] for path, value in leaves(drawn)}

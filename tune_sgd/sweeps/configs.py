@@ -1,7 +1,9 @@
 """Where a sweep's next config comes from: random draws and grids, or one of Tune's searchers."""
 
 import base64
+import contextlib
 import copy
+import functools
 import itertools
 import json
 import pickle
@@ -14,19 +16,21 @@ from ray import cloudpickle
 from ray.tune.experiment import Experiment
 from ray.tune.search import BasicVariantGenerator, Searcher
 from ray.tune.search.variant_generator import generate_variants
-from ray.tune.utils import merge_dicts
+from ray.tune.utils import flatten_dict, merge_dicts
 
 from tune_sgd.errors import SettingsError
+from tune_sgd.patches.tune.own_trials import points_to_evaluate
 from tune_sgd.pool.launchers.ray_objects import RaySerialized
+from tune_sgd.search.space import Config, Space, covers
 from tune_sgd.storage import history
 from tune_sgd.storage.ledger import Ledger, TrialRecord
 from tune_sgd.storage.store import Store
 from tune_sgd.sweeps.arguments import Plan
 from tune_sgd.sweeps.identity import is_random
 from tune_sgd.utils.files import replacing
+from tune_sgd.utils.metrics import score_of
 from tune_sgd.utils.seeding import derive_seed, isolated_rng
 
-Config = dict[str, Any]
 _MOST_DRAWS = 100
 
 
@@ -40,18 +44,35 @@ class Configs:
     def __init__(self, plan: Plan, store: Store) -> None:
         self._plan = plan
         self._store = store
+        #: Those of the user's searcher, if it has begun without them.
+        self._late_points: list[Config] = []
+
+    @functools.cached_property
+    def total(self) -> int:
+        """How many to draw. An initial config takes the place of a sample, but of no grid."""
+        plan = self._plan
+        initial = sum(trial.is_initial for trial in self._store.ledger.trials.values())
         grid_size = len(self._sample(0)) if self.searcher is None else 1
-        self.total = min(plan.num_samples * grid_size, plan.max_trials or sys.maxsize)
-        # The same seed makes the same sequence, so a later call skips the configs that have run.
-        self._left = itertools.islice(self._all(), store.ledger.drawn, None)
+        wanted = plan.num_samples * grid_size - initial * (grid_size == 1)
+        return min(wanted, (plan.max_trials or sys.maxsize) - initial)
+
+    def initial(self) -> Iterator[Config]:
+        """The configs that the user has given, and with which no trial has begun."""
+        for given in (*self._plan.initial, *self._late_points):
+            begun = (event for event in self._store.ledger.events if event["event"] == "trial")
+            if not any(covers(_unpickled(event["pickled"]), given) for event in begun):
+                yield given
 
     def next(self, trial_id: str) -> Config | None:
         """The next config, or None if it must wait. Raises `StopIteration` if none is left."""
         return next(self._left)
 
     def completed(self, config: Config) -> Config:
-        """`config`, with what it lacks drawn from the space. Of a grid, that is the first point."""
-        return merge_dicts(self._sample("added", len(self._store.ledger.trials))[0], config)
+        """`config`, with what it lacks drawn from the space."""
+        seed = derive_seed("configs", self._plan.seed, "added", len(self._store.ledger.trials))
+        space = Space(self._plan.space)
+        rng = np.random.default_rng(seed)
+        return space.config_at(space.point_of(config, rng), rng, config)
 
     def tell_result(self, trial_id: str, result: dict[str, Any]) -> None:
         if self.searcher is not None:
@@ -60,6 +81,11 @@ class Configs:
     def tell_end(self, trial_id: str, result: dict[str, Any] | None, has_failed: bool) -> None:
         if self.searcher is not None:
             self.searcher.on_trial_complete(trial_id, result=result, error=has_failed)
+
+    @functools.cached_property
+    def _left(self) -> Iterator[Config]:
+        """The same seed makes the same sequence, so a later call skips those that have run."""
+        return itertools.islice(self._all(), self._store.ledger.drawn, None)
 
     def _all(self) -> Iterator[Config]:
         seen = set()
@@ -80,12 +106,24 @@ class Configs:
         # The global generators too, for tune.sample_from.
         with isolated_rng(seed):
             rng = np.random.default_rng(seed)
-            variants = generate_variants({"config": self._plan.space}, True, rng)
-            return [spec["config"] for _, spec in variants]
+            return [config for _, config in generate_variants(self._plan.space, True, rng)]
 
 
 class GeneratedConfigs(Configs):
     """Configs from the user's own `BasicVariantGenerator`, as for its `points_to_evaluate`."""
+
+    def __init__(self, plan: Plan, store: Store) -> None:
+        super().__init__(plan, store)
+        self._points = points_to_evaluate(plan.search)
+        self._late_points = self._points if store.ledger.drawn else []
+
+    @functools.cached_property
+    def _left(self) -> Iterator[Config]:
+        """Its points come first, and those that came late have run as initial configs."""
+        ledger = self._store.ledger
+        late = [config_of(trial) for trial in ledger.trials.values() if trial.is_initial]
+        count = sum(any(covers(config, point) for config in late) for point in self._points)
+        return itertools.islice(self._all(), ledger.drawn + count, None)
 
     def _all(self) -> Iterator[Config]:
         generator = copy.deepcopy(self._plan.search)
@@ -112,6 +150,7 @@ class SearchedConfigs(Configs):
             self._begin()
 
     def next(self, trial_id: str) -> Config | None:
+        self._tell_initial()
         suggested: Any = self.searcher.suggest(trial_id)
         if suggested == Searcher.FINISHED:
             raise StopIteration
@@ -123,6 +162,19 @@ class SearchedConfigs(Configs):
         # The last file stays, in case a kill comes before the ledger has this trial.
         self._store.searcher_file(count - 1).unlink(missing_ok=True)
         return merge_dicts(self._plan.space, suggested)
+
+    def _tell_initial(self) -> None:
+        """A searcher learns from the initial configs if it can take points that it did not draw."""
+        told = vars(self.searcher).setdefault("tune_sgd_told", set())
+        for trial in self._store.ledger.trials.values():
+            score = score_of(trial.result, self._plan.metric)
+            if trial.is_initial and trial.end and score is not None and trial.id not in told:
+                told.add(trial.id)
+                searched = flatten_dict(self._plan.space)
+                values = flatten_dict(config_of(trial)).items()
+                point = {key: value for key, value in values if is_random(searched.get(key))}
+                with contextlib.suppress(NotImplementedError, ValueError):
+                    self.searcher.add_evaluated_point(point, score)
 
     def _begin(self) -> None:
         for file in self._store.path.glob("searcher-*.pkl"):
@@ -153,7 +205,10 @@ class SearchedConfigs(Configs):
         path = self._store.searcher_file(drawn)
         if not path.exists():
             raise SettingsError(f"{path} is missing, so the search cannot go on. Put it back.")
+        wanted = points_to_evaluate(self.searcher)
         vars(self.searcher).update(vars(pickle.loads(path.read_bytes())))
+        known = points_to_evaluate(self.searcher)
+        self._late_points = [point for point in wanted if not any(covers(k, point) for k in known)]
         replay = Ledger()
         for event in self._store.ledger.events:
             trial = replay.trials.get(event.get("id", ""))
@@ -182,4 +237,8 @@ def config_fields(config: Config) -> dict[str, Any]:
 
 
 def config_of(trial: TrialRecord) -> Config:
-    return pickle.loads(base64.b64decode(trial.pickled))  # type: ignore[no-any-return]
+    return _unpickled(trial.pickled)
+
+
+def _unpickled(text: str) -> Config:
+    return pickle.loads(base64.b64decode(text))  # type: ignore[no-any-return]

@@ -19,7 +19,9 @@ from tune_sgd.errors import SettingsError
 from tune_sgd.patches.tune.interrupts import ending_cleanly
 from tune_sgd.patches.tune.searches import searched_in
 from tune_sgd.pool.start_ray import init
+from tune_sgd.sweeps.adaptive_study import AdaptiveStudy
 from tune_sgd.sweeps.arguments import unknown_metric
+from tune_sgd.sweeps.budget_progress import BudgetProgress
 from tune_sgd.sweeps.defaults import with_defaults
 from tune_sgd.sweeps.progress import Progress
 from tune_sgd.sweeps.queue import TrialQueue
@@ -48,9 +50,8 @@ def run(
     shows_progress: bool,
 ) -> BaseException | None:
     """Returns the first trial's error, if one has failed."""
-    plan = study.plan
     _start_ray()
-    bar = Progress(study.total, study.done, plan.metric, shows_progress, plan.scheduler is not None)
+    bar = _progress(study, time_budget_s, shows_progress)
     queue = TrialQueue(study)
     recorder = Recorder(study, queue.live, bar)
     with contextlib.closing(bar):
@@ -66,12 +67,20 @@ def run(
     return recorder.first_error
 
 
+def _progress(study: Study, time_budget_s: float | None, is_shown: bool) -> Progress:
+    plan = study.plan
+    if isinstance(study, AdaptiveStudy) and (plan.budget or not plan.max_trials):
+        return BudgetProgress(study, time_budget_s, is_shown)
+    return Progress(study.total, study.done, plan.metric, is_shown, plan.scheduler is not None)
+
+
 def _run(study: Study, recorder: Recorder, **options: Any) -> None:
     """Calls `tune.run`, and says in the sweep's own words why it has ended too soon."""
     plan = study.plan
     is_resumed = study.ledger.has_results and not plan.force_resume
     searched = searched_in(plan.space, plan.scheduler)
-    run_key = plan.trainable._announce(searched._replace(trials=study.total, is_resumed=is_resumed))
+    trials = math.inf if plan.is_adaptive else study.total
+    run_key = plan.trainable._announce(searched._replace(trials=trials, is_resumed=is_resumed))
     bound = with_defaults(
         plan.trainable,
         plan.scheduler,

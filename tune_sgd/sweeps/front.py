@@ -10,11 +10,14 @@ from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import BasicVariantGenerator, Searcher
 
 from tune_sgd.analysis.experiment import Experiment, load_experiment
+from tune_sgd.search.arguments import check_space, checked_initial
 from tune_sgd.settings import checks
 from tune_sgd.storage.store import opened
 from tune_sgd.sweeps import arguments, ending, execution
+from tune_sgd.sweeps.adaptive_study import AdaptiveStudy
 from tune_sgd.sweeps.configs import config_of
 from tune_sgd.sweeps.study import Study
+from tune_sgd.trial.adaptive import AdaptiveScheduler
 from tune_sgd.trial.trainable import PoolTrainable
 from tune_sgd.utils.metrics import is_number
 
@@ -26,10 +29,13 @@ def sweep(
     path: str | os.PathLike[str],
     metric: str,
     mode: str | None = None,
+    budget: int | None = None,
+    initial: Sequence[Mapping[str, Any]] = (),
     num_samples: int = 1,
     max_trials: int | None = None,
     target: float | None = None,
     max_iterations: int | None = None,
+    min_iterations: int | None = None,
     scheduler: str | TrialScheduler | None = None,
     search: str | Searcher | BasicVariantGenerator | None = None,
     keep: int | Literal["auto"] | None = "auto",
@@ -49,12 +55,17 @@ def sweep(
         path: The experiment's folder. Going on unpickles files there, so use only your own.
         metric: The key that ranks results.
         mode: "min" or "max". It may be left out if `metric` ends in a word such as "loss".
+        budget: The iterations of all trials together, in all calls. It takes the place of
+            `num_samples`, `scheduler` and `search`. See docs/budget.rst.
+        initial: Configs to run first. What they leave out is drawn from `space`.
         num_samples: The draws from `space`, in all calls together. Each covers the whole grid.
         max_trials: Takes only the first so many configs, as of a large grid.
         target: Once the metric has reached it, no further trial starts.
         max_iterations: The results that a trial may have, in all calls together.
+        min_iterations: In a search by budget, the results before which no trial is judged.
         scheduler: "asha", or one of Tune's schedulers.
-        search: "optuna", or one of Tune's searchers. By default, configs are drawn at random.
+        search: "adaptive", "optuna", or one of Tune's searchers. By default, configs are drawn
+            at random.
         keep: How many of the best results keep their checkpoints. None keeps all. By default as
             in the last call for this `path`, and 3 at first.
         callbacks: Tune's callbacks, beside this package's loggers.
@@ -91,26 +102,48 @@ def sweep(
     space = checks.check_dict("space", {} if space is None else space)
     metric, mode = arguments.checked_goal(trainable, space, metric, mode)
     num_samples = checks.check_count("num_samples", num_samples)
-    max_trials = _optional(checks.check_count, "max_trials", max_trials)
+    max_trials = checks.optional(checks.check_count, "max_trials", max_trials)
     if target is not None and not is_number(target := checks.plain_scalar(target)):
         raise checks.refuse("target", target, "Give a number.")
-    max_iterations = _optional(checks.check_count, "max_iterations", max_iterations)
-    keep = keep if keep == "auto" else _optional(checks.check_count, "keep", keep)
-    at_once = _optional(checks.check_count, "max_concurrent_trials", max_concurrent_trials)
-    time_budget_s = _optional(checks.positive, "time_budget_s", time_budget_s)
+    max_iterations = checks.optional(checks.check_count, "max_iterations", max_iterations)
+    keep = keep if keep == "auto" else checks.optional(checks.check_count, "keep", keep)
+    at_once = checks.optional(checks.check_count, "max_concurrent_trials", max_concurrent_trials)
+    time_budget_s = checks.optional(checks.positive, "time_budget_s", time_budget_s)
     max_failures = checks.check_count("max_failures", max_failures, least=-1)
-    seed = _optional(checks.count_from_zero, "seed", seed)
-    if max_iterations is None and time_budget_s is None:
+    seed = checks.optional(checks.count_from_zero, "seed", seed)
+    budget = checks.optional(checks.check_count, "budget", budget)
+    min_iterations = checks.optional(checks.check_count, "min_iterations", min_iterations)
+    initial = checked_initial(initial, None if isinstance(search, Searcher) else space)
+    is_adaptive = arguments.is_adaptive(search, scheduler, budget, num_samples)
+    if min_iterations and not is_adaptive:
+        raise checks.refuse("min_iterations", min_iterations, "It needs a budget.")
+    if is_adaptive and num_samples > 1:
+        max_trials = min(num_samples, max_trials or num_samples)
+    if is_adaptive and not (budget or time_budget_s or max_trials):
+        raise checks.refuse("search", search, "Give it a budget, time_budget_s or max_trials.")
+    if max_iterations is None and (time_budget_s is None or is_adaptive):
         arguments.check_that_trials_end(trainable, scheduler)
     scheduler = arguments.checked_scheduler(scheduler, metric, mode)
     max_iterations = arguments.iteration_limit(scheduler, max_iterations)
 
     with opened(path) as store:
         if not store.ledger.has_results:
-            arguments.check_space(space)
+            check_space(space)
         if seed is None:
             is_resumed = store.ledger.has_results
             seed = store.ledger.about["arguments"]["seed"] if is_resumed else secrets.randbits(31)
+        if is_adaptive:
+            search = None
+            scheduler = AdaptiveScheduler(
+                time_budget_s=time_budget_s,
+                max_iterations=max_iterations,
+                min_iterations=min_iterations,
+                budget=budget,
+                max_trials=max_trials,
+                seed=seed,
+                initial=initial,
+            )
+            scheduler.max_concurrent = at_once
         plan = arguments.Plan(
             trainable,
             space,
@@ -126,8 +159,10 @@ def sweep(
             force_resume=force_resume,
             max_trials=max_trials,
             target=target,
+            initial=initial,
+            budget=budget,
         )
-        study = Study(store, plan)
+        study = (AdaptiveStudy if is_adaptive else Study)(store, plan)
         has_work = study.has_more
         first_error = None
         if has_work:
@@ -137,7 +172,3 @@ def sweep(
         experiment._whole_config = lambda trial_id: config_of(store.ledger.trials[trial_id])
         ending.finish(experiment, store, has_work, first_error)
         return experiment
-
-
-def _optional(check: Callable[[str, Any], Any], name: str, value: object) -> Any:
-    return None if value is None else check(name, checks.plain_scalar(value))

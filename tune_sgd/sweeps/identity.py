@@ -10,10 +10,10 @@ from typing import Any
 from ray.tune.search.sample import Categorical, Domain, Function
 
 from tune_sgd.errors import SettingsError
+from tune_sgd.search.distributions import ByQuantile
 from tune_sgd.storage import history
 from tune_sgd.storage.ledger import Ledger
 from tune_sgd.sweeps.arguments import Plan
-from tune_sgd.sweeps.distributions import ByQuantile
 from tune_sgd.trial.checksums import checksum, differ
 from tune_sgd.utils.read_files import RECORD_FILE, checksum_of
 
@@ -26,6 +26,8 @@ def about(plan: Plan) -> dict[str, Any]:
     trainable = plan.trainable
     arguments = {"metric": plan.metric, "mode": plan.mode, "seed": plan.seed}
     arguments["search"] = "random" if plan.search is None else type(plan.search).__name__
+    if plan.is_adaptive:
+        arguments["search"] = "adaptive"
     values = dict(_flat(plan.space))
     options = {f"space[{key!r}]": _options(value) for key, value in values.items()}
     code = {key: checksum(each) for key, each in options.items() if _has_objects(each)}

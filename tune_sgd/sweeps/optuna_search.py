@@ -5,7 +5,7 @@ from typing import Any
 from ray import tune
 from ray.tune.search.optuna import OptunaSearch as TunesSearch
 
-from tune_sgd.sweeps.distributions import ByQuantile
+from tune_sgd.search.distributions import ByQuantile
 
 
 class OptunaSearch(TunesSearch):

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from tune_sgd.storage.ledger import TrialRecord
 from tune_sgd.utils.metrics import score_of
 
-_ENDS = {"limit": "finished", "done": "finished", "stopped": "stopped early", "failed": "failed"}
+_ENDS = {"limit": "finished", "done": "finished", "stopped": "stopped early"}
 
 
 class TimeLeft:
@@ -44,6 +44,8 @@ class TimeLeft:
 class Progress:
     """Shows the trials' ends, the best score, the time left, and each kind of error once."""
 
+    _unit = "trials"
+
     def __init__(
         self, total: int, done: int, metric: str, is_shown: bool, may_stop_early: bool = False
     ) -> None:
@@ -61,7 +63,7 @@ class Progress:
             initial=done,
             desc="?",
             disable=not (is_shown and is_terminal),
-            bar_format="{n}/{total} trials |{bar}| {desc} left{postfix}",
+            bar_format="{n}/{total} " + self._unit + " |{bar}| {desc} left{postfix}",
         )
         self._errors: dict[str, list[str]] = {}
 
@@ -91,7 +93,11 @@ class Progress:
             self._show_error(trial.id, trial.error)
         if not self._prints_lines:
             return
-        end = "diverged" if trial.result.get("diverged") else _ENDS[trial.end or "done"]
+        end = (
+            "diverged"
+            if trial.result.get("diverged")
+            else _ENDS.get(trial.end or "done", trial.end)
+        )
         parts = [f"[{self._done}/{self._total}] {trial.id} {end} at iteration {trial.iteration}"]
         if (score := score_of(trial.result, self._metric)) is not None:
             parts[0] += f" with {self._metric} {score:.4g}"

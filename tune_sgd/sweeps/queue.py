@@ -39,8 +39,10 @@ class TrialQueue(BasicVariantGenerator):
         self._study.configs.experiment = self._experiment
 
     def next_trial(self) -> Trial | None:
-        has_room = all(trial.status != Trial.PENDING for trial in self.live.values())
-        job = None if self.is_finished() else self._study.ask(has_room)
+        statuses = [trial.status for trial in self.live.values()]
+        # Other schedulers resume a paused trial whenever they like, so it keeps its place.
+        paused = statuses.count(Trial.PAUSED) * self._study.plan.is_adaptive
+        job = None if self.is_finished() else self._study.ask(Trial.PENDING not in statuses, paused)
         if job is None:
             return None
         trial = Trial(

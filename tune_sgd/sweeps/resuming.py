@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule, TrialScheduler
 
 from tune_sgd.errors import warn
-from tune_sgd.storage.ledger import End, Event, Ledger, TrialRecord
+from tune_sgd.storage.ledger import OPEN_ENDS, End, Event, Ledger, TrialRecord
 from tune_sgd.sweeps.arguments import Plan
 
 
@@ -23,7 +23,7 @@ _NO_CONTROLLER = types.SimpleNamespace(get_live_trials=set)
 def reopened(ledger: Ledger, folder: Path, plan: Plan) -> Iterator[tuple[TrialRecord, End | None]]:
     """Each trial that could go on, oldest first, with None if it does and else with its new end."""
     decisions = dict(_replay(ledger.events, plan.scheduler))
-    open_ends = (None, "limit", "failed") if plan.force_resume else (None, "limit")
+    open_ends = (*OPEN_ENDS, "failed") if plan.force_resume else OPEN_ENDS
     for trial in ledger.trials.values():
         if plan.is_at_limit(trial.iteration) or trial.end not in open_ends:
             continue

@@ -10,8 +10,8 @@ from typing import Any
 from ray import tune
 
 from tune_sgd.errors import SettingsError
+from tune_sgd.search.distributions import ByQuantile, weighted
 from tune_sgd.sweeps import sweep_file
-from tune_sgd.sweeps.distributions import ByQuantile, weighted
 from tune_sgd.sweeps.sweep_file import number, section
 
 _RANGE = ("min", "max")

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tune_sgd.errors import SettingsError
+from tune_sgd.search.space import Config
 from tune_sgd.storage import history, ledger
-from tune_sgd.storage.ledger import End, TrialRecord
+from tune_sgd.storage.ledger import OPEN_ENDS, End, TrialRecord
 from tune_sgd.storage.retention import Retention
 from tune_sgd.storage.store import Store
 from tune_sgd.sweeps import identity, messages, resuming
 from tune_sgd.sweeps.arguments import Plan
-from tune_sgd.sweeps.configs import Config, config_fields, config_of, configs_for
+from tune_sgd.sweeps.configs import config_fields, config_of, configs_for
 from tune_sgd.utils.seeding import derive_seed
 
 
@@ -61,30 +62,25 @@ class Study:
         self._live: dict[str, _LiveTrial] = {}
         #: After `StopSweep`, the trials whose current iteration is waited for.
         self._awaited: set[str] | None = None
-        for trial, end in resuming.reopened(store.ledger, store.path, plan):
-            self._record_end(trial, end)
-            if end is None:
-                self._waiting.append(trial)
+        reopened = [*resuming.reopened(store.ledger, store.path, plan)]
+        for trial, end in reopened:
+            if end is not None:
+                self._record_end(trial, end)
+        self._begin(trial for trial, end in reopened if end is None)
 
-    def ask(self, has_room: bool = True) -> Job | None:
+    def ask(self, has_room: bool = True, paused: int = 0) -> Job | None:
         """The next trial to run, or None if none should start now.
 
         Without room the trial would only queue, so a searcher is left to learn more first.
+        So many `paused` trials do not count against `max_concurrent_trials`.
         """
-        if not self.has_more or len(self._live) == self.plan.max_concurrent_trials:
+        if not self.has_more or len(self._live) - paused == self.plan.max_concurrent_trials:
             return None
         if self._waiting:
             trial = self._waiting.popleft()
             self._store.rewind(trial)
             return self._hand_out(trial, config_of(trial))
-        if (self.configs.searcher is not None or self.plan.target is not None) and not has_room:
-            return None
-        try:
-            config = self.configs.next(self._next_id())
-        except StopIteration:
-            self._store.add("exhausted", num_samples=self.plan.num_samples)
-            return None
-        return None if config is None else self._hand_out(self._record_trial(config), config)
+        return self._draw(has_room)
 
     def tell(self, news: messages.News) -> bool:
         """Takes the executor's news. Returns whether the trial that it is about is to end."""
@@ -113,7 +109,7 @@ class Study:
                 if live.informs_searcher:
                     self.configs.tell_end(trial.id, news.result, news.error is not None)
                 end = "failed" if news.error else live.end
-                self._record_end(trial, end or "stopped", news.error)
+                self._record_end(trial, end or self._usual_end(trial), news.error)
         return live.end is not None
 
     def command(self, command: messages.Command) -> None:
@@ -137,10 +133,7 @@ class Study:
     @property
     def has_more(self) -> bool:
         """Whether `ask` may yet give a trial."""
-        is_met = self.plan.target is not None and self.plan.meets_target(self.retention.best)
-        lacks_configs = self.ledger.drawn < self.configs.total and not is_met
-        can_draw = lacks_configs and self.ledger.exhausted_at < self.plan.num_samples
-        return self._awaited is None and (bool(self._waiting) or can_draw)
+        return self._awaited is None and (bool(self._waiting) or self._can_draw())
 
     @property
     def was_interrupted(self) -> bool:
@@ -162,6 +155,37 @@ class Study:
         if self._awaited:
             self._awaited.intersection_update(running)
         return self._awaited == set()
+
+    def _begin(self, reopened: Iterable[TrialRecord]) -> None:
+        """Queues the initial configs that have not run, and then the trials that go on."""
+        reopened = list(reopened)
+        for given in self.configs.initial():
+            config = self.configs.completed(given)
+            self._waiting.append(self._record_trial(config, added=True, initial=True))
+        for trial in reopened:
+            self._record_end(trial, None)
+            self._waiting.append(trial)
+
+    def _draw(self, has_room: bool) -> Job | None:
+        if (self.configs.searcher is not None or self.plan.target is not None) and not has_room:
+            return None
+        try:
+            config = self.configs.next(self._next_id())
+        except StopIteration:
+            self._store.add("exhausted", num_samples=self.plan.num_samples)
+            return None
+        return None if config is None else self._hand_out(self._record_trial(config), config)
+
+    def _can_draw(self) -> bool:
+        lacks_configs = self.ledger.drawn < self.configs.total and not self._has_met_target()
+        return lacks_configs and self.ledger.exhausted_at < self.plan.num_samples
+
+    def _has_met_target(self) -> bool:
+        return self.plan.target is not None and self.plan.meets_target(self.retention.best)
+
+    def _usual_end(self, trial: TrialRecord) -> End:
+        """Of a trial that the scheduler has ended."""
+        return "stopped"
 
     def _next_id(self) -> str:
         # A trial's seed follows from its id, so this makes the seeds repeat.
@@ -186,7 +210,7 @@ class Study:
             raise SettingsError(f"The sweep in {self.path} has no trial {trial_id!r}.")
         if trial_id in self._live:
             self._live[trial_id].is_told_to_stop = True
-        elif trial.end in (None, "limit"):
+        elif trial.end in OPEN_ENDS:
             if trial in self._waiting:
                 self._waiting.remove(trial)
             if trial.informs_searcher:

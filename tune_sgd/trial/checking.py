@@ -48,7 +48,7 @@ class TrialCheck:
             wanted: list[Comparison] = ["keys", "files"]
             if workers.is_needed(self._session.spec, self._session.pool.settings.num_workers):
                 wanted.append("workers")
-            if search.pauses or self.restores_unasked:
+            if search.pauses or search.pauses_if_exact or self.restores_unasked:
                 wanted.append("pause")
             self._find(search, wanted)
         refuse(f for f in self._findings.values() if f.comparison != "pause" or search.pauses)
@@ -73,6 +73,14 @@ class TrialCheck:
             self._find(search, ["pause"])
         finding = self._findings["pause"]
         return finding.detail if finding.outcome == "differs" else None
+
+    def forbids_pause(self) -> bool:
+        """Whether to tell a scheduler that asks not to pause this trial."""
+        search = self._search()
+        fault = self.inexact_pause() if search and search.pauses_if_exact else None
+        if fault:
+            warn(f"These trials are stopped but never paused, which searches less well. {fault}")
+        return bool(fault)
 
     def after_training(self) -> None:
         """Code that runs, though its rehearsal did not, is unchecked. The user must know."""
@@ -110,6 +118,7 @@ def search_of(searched: Searched, readers: list[Any]) -> Search:
         frozenset(word.lstrip(".") for word in mentions_in([*searched.readers, *readers])),
         has_several_trials=searched.trials > 1,
         pauses=searched.has_pausing_scheduler or searched.restores or bool(names_pause),
+        pauses_if_exact=hasattr(searched.scheduler, "pauses_if_exact"),
         is_resumed=searched.is_resumed,
     )
 

@@ -57,6 +57,7 @@ from tune_sgd.trial.checking import TrialCheck, search_of
 from tune_sgd.trial.naming import checksums_for, name_for
 from tune_sgd.trial.stored_checkpoints import whole_or_earlier
 from tune_sgd.utils.files import CHECKPOINT_FILE, retrying, sync
+from tune_sgd.utils.metrics import CANNOT_PAUSE
 from tune_sgd.utils.read_files import RECORD_FILE
 
 if TYPE_CHECKING:
@@ -289,7 +290,7 @@ class PoolTrainable(Trainable):
         if fault and session.restarts != restarts:
             result = self._replay(self.iteration + 1)
         check.after_training()
-        return result
+        return result | ({CANNOT_PAUSE: True} if check.forbids_pause() else {})
 
     def _replay(self, iterations: int) -> dict[str, Any]:
         """Trains from the beginning, for code whose checkpoints lack some of its state."""

@@ -35,6 +35,8 @@ _MAY_BE_NEGATIVE = {"reward", "log", "adjusted"}
 
 #: In the result of a loop that has ended, if the trial's last row already says all.
 NOTHING_NEW = "tune_sgd_nothing_new"
+#: In the results of a trial that can be stopped, but not paused.
+CANNOT_PAUSE = "tune_sgd_cannot_pause"
 #: In a last result, the sweep's metrics that were never reported.
 UNREPORTED = "unreported"
 #: How a warning or error begins that says so while the loop still runs.

@@ -6,6 +6,7 @@ from typing import Any
 from ray.tune import Checkpoint
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import TrialScheduler
+from ray.tune.utils.util import unflatten_dict
 
 from tune_sgd.patches.changes import refusing_if_changed, replace, warning_if_changed
 from tune_sgd.patches.tune import goals, pbt
@@ -53,6 +54,14 @@ def most_iterations(asha: TrialScheduler | None) -> int | None:
     with warning_if_changed("a larger max_t does not extend the sweep"):
         return goals.most_iterations(asha)
     return None
+
+
+def points_to_evaluate(searcher: Any) -> list[dict[str, Any]]:
+    """As nested configs. Tune's searchers keep them under this name, and its wrappers inside."""
+    while getattr(searcher, "searcher", None) is not None:
+        searcher = searcher.searcher
+    points = getattr(searcher, "_points_to_evaluate", None) or []
+    return [unflatten_dict(point) for point in points if isinstance(point, dict)]
 
 
 def has_limit(scheduler: object) -> bool:

@@ -1,4 +1,4 @@
-"""An ASHA sweep on scikit-learn's digits, in which every trial trains on two replicas."""
+"""A search by budget on scikit-learn's digits, in which every trial trains on two replicas."""
 
 import torch
 from ray import tune
@@ -20,8 +20,8 @@ trainable = PyTorchTrainer.as_trainable(
     num_workers=2,
 )
 space = {"lr": tune.loguniform(1e-3, 0.03), "width": tune.choice([32, 128, 512]), "batch_size": 64}
-budget = {"num_samples": 12, "max_iterations": 30, "scheduler": "asha"}
-experiment = sweep(trainable, space, path="results/digits", metric="val_loss", seed=0, **budget)
+epochs = {"max_iterations": 20, "budget": 100}  # of one trial, and of all together
+experiment = sweep(trainable, space, path="results/digits", metric="val_loss", seed=0, **epochs)
 
 with experiment.best_trainer(trainable, num_workers=0) as winner:
     print(f"Test accuracy: {winner.evaluate(test)['test_accuracy']:.1%}")
