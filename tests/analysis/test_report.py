@@ -67,7 +67,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(folder):
 
     page = Page(folder / "report.html")
     assert not {"script", "b", "link"} & set(page.tags)
-    assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 5
+    assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 6
     order = [
         "Best trial: t3",
         "which has none",
@@ -107,7 +107,14 @@ def test_the_report_in_a_browser_as_narrow_as_a_phone(folder, tmp_path):
     (tmp_path / "dom.html").write_bytes(dom)
 
     seen = json.loads(Page(tmp_path / "dom.html").text)
-    titles = ["Learning curves", "Hyperparameters", "Parallel coordinates", "Importances", "Time"]
+    titles = [
+        "Learning curves",
+        "Best score by compute",
+        "Hyperparameters",
+        "Parallel coordinates",
+        "Importances",
+        "Time",
+    ]
     assert (seen["images"], seen["foreign"], seen["overflow"]) == (titles, 0, 0)
     assert seen["text"].startswith("<b>sweep")
     assert f"Traceback\nValueError: {HOSTILE}" in seen["text"]
@@ -151,8 +158,8 @@ def test_the_plots_show_the_data_on_axes_that_suit_it(folder):
     assert axes.collections[-1].get_offsets().tolist() == [[2, 1 / 2], [3, 1 / 4], [4, 1 / 6]]
     assert [bar.get_width() for bar in experiment.plot_time().axes[0].patches][:2] == [0, 15]
     assert experiment.plot_schedule("t1").axes[0].lines[0].get_ydata().tolist() == [1e-3] * 4
-    worst, *leaders = experiment.plot_parallel_coordinates().axes[0].lines
-    heights = [line.get_ydata()[0] for line in (*leaders, worst)]
+    (lines,) = experiment.plot_parallel_coordinates().axes[0].collections
+    heights = [line[0, 1] for line in reversed(lines.get_segments())]
     assert np.diff(heights) == pytest.approx([heights[1] - heights[0]] * 3), "lr is on a log axis"
     assert heights[0] > heights[1]
 

@@ -59,7 +59,7 @@ def test_a_file_means_the_same_however_it_is_saved(tmp_path, encoding):
     scheduler = keywords.pop("scheduler")
     assert [milestone for milestone, _ in scheduler._brackets[0]._rungs][-2:] == [9, 3]
     goal = {"metric": "loss", "mode": "max", "target": 0.01, "path": "results/my"}
-    assert keywords == goal | {"num_samples": 7, "search": None, "max_iterations": 5}
+    assert keywords == goal | {"num_samples": 7, "max_iterations": 5}
     assert trainable._bound.values["num_workers"] == 2
 
 
@@ -164,6 +164,29 @@ def test_ranges_among_a_scripts_arguments():
     config = {"lr": 0.5, "act": "relu", "net.depth": 2}
     words = command.expanded(trainable._bound.values["command"], "train.py", config, "", "")
     assert words == [*script[:3], "--lr=0.5", "--act", "relu", "+net.depth=2", script[-1]]
+
+
+def test_a_misspelt_range_is_no_constant():
+    with pytest.raises(SettingsError, match=r"Write loguniform\("):
+        planned("--metric=loss", script=["train.py", "--lr=log_uniform(1e-2, 1)"])
+    assert not planned("--metric=loss", script=["train.py", "--net=resnet(18)"])[1]
+
+
+def test_a_pattern_has_one_group_for_its_number():
+    for pattern in (r"\((\d+(\.\d+)?)\)", r"(?:a|b)[()] (?P<n>\S+)"):
+        planned("--metric=loss", f"--pattern={pattern}", script=["train.py"])
+    with pytest.raises(SettingsError, match="Only the number"):
+        planned("--metric=loss", r"--pattern=acc (\S+) loss (\S+)", script=["train.py"])
+
+
+@pytest.mark.parametrize(
+    ("options", "trials", "first_rung"),
+    [(["--budget=50"], None, None), (["--method=bayes"], 20, 4**15)],
+)
+def test_bayes_stops_trials_only_if_told_to(options, trials, first_rung):
+    keywords = planned("--metric=loss", *options, script=["train.py", "--x=uniform(0, 1)"])[2]
+    assert keywords["search"] == "adaptive"
+    assert (keywords["max_trials"], keywords["min_iterations"]) == (trials, first_rung)
 
 
 def test_torchrun_in_a_command_becomes_the_trials_workers():

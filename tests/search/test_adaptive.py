@@ -132,19 +132,24 @@ def test_few_trials_stay_paused():
     assert max(collections.Counter(paused).values()) <= 8 < len(paused)
 
 
-def test_trials_that_cannot_pause_are_never_resumed():
-    search = AdaptiveSearch(SPACE, "min", 20, 150)
-    lengths = []
-    while job := search.ask():
-        assert job.start == 0
-        for iteration in range(1, 21):
-            search.tell(job.trial_id, iteration, falling(job.config, iteration))
+@settings(max_examples=20)
+@given(st.integers(20, 150), st.integers(1, 3), st.integers(0, 99))
+def test_trials_that_cannot_pause_are_stopped_at_a_rung_or_finished(budget, at_once, seed):
+    search = AdaptiveSearch(SPACE, "min", 20, budget + at_once - 1, seed)
+    done, running = collections.Counter(), []
+    while True:
+        while len(running) < at_once and (job := search.ask()):
+            assert job.start == 0
+            running.append(job)
+        if not running:
+            break
+        for job in list(running):
+            done[job.trial_id] += 1
+            search.tell(job.trial_id, done[job.trial_id], falling(job.config, done[job.trial_id]))
             if not search.go_on(job.trial_id, can_pause=False):
-                break
-        lengths.append(iteration)
-    assert sum(lengths) == 150
-    assert 20 in lengths
-    assert lengths.count(1) > len(lengths) / 2
+                running.remove(job)
+    assert budget - 20 < done.total() < budget + at_once
+    assert {20} <= set(done.values()) <= {1, 4, 20}
 
 
 @pytest.mark.parametrize(

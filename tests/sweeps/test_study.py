@@ -110,6 +110,16 @@ def test_each_config_runs_up_to_the_limit(call):
     assert not call().has_more
 
 
+def test_sample_from_gets_the_config(call):
+    space = GRID | {"twice": tune.sample_from(lambda config: 2 * config["x"])}
+    assert call(space).ask().config == {"x": 1, "twice": 2}
+
+
+def test_an_initial_config_runs_once_and_takes_no_point_of_a_grid(call):
+    assert [x for x, _ in finish(call(initial=[{"x": 9}], max_iterations=1))] == [9, 1, 2, 3]
+    assert finish(call(initial=[{"x": 9}, {"x": 7}], max_iterations=1)) == [(7, 1)]
+
+
 def test_an_ordinary_ledger_has_the_documented_fields_alone(call):
     finish(study := call())
     events = map(json.loads, (study.path / ledger.FILE).read_text().splitlines())

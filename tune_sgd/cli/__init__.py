@@ -44,4 +44,5 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _complain(message: object) -> None:
-    print(f"tune-sgd: {message}", file=sys.stderr)
+    text = str(message).replace("force_resume=True", "--force-resume")
+    print(f"tune-sgd: {text}", file=sys.stderr)

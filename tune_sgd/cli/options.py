@@ -1,6 +1,7 @@
 """The options of `run` and `check`. They make a sweep file's content, or are laid over one."""
 
 import argparse
+import difflib
 import re
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,7 @@ def _from_words(words: list[str]) -> dict[str, Any]:
     command = []
     for before, word in zip(["", *words], words, strict=False):
         if not (found := _RANGE.fullmatch(word)):
+            _refuse_misspelt_range(word)
             command.append(word)
             continue
         start, kind, inside = found.groups()
@@ -94,6 +96,13 @@ def _from_words(words: list[str]) -> dict[str, Any]:
         )
     method = "grid" if "grid" in kinds or not kinds else "random"
     return {"program": program, "command": command, "parameters": parameters, "method": method}
+
+
+def _refuse_misspelt_range(word: str) -> None:
+    call = re.fullmatch(r"(?:[^=]*=)?(\w+)\([-+.,\de ]+\)", word)
+    kinds = [*_DISTRIBUTIONS, "normal", "choice", "grid"]
+    if call and (guess := difflib.get_close_matches(call[1].lower(), kinds, 1, 0.8)):
+        raise SettingsError(f"{word} would be the same text in each trial. Write {guess[0]}(...).")
 
 
 def _parameter(word: str, kind: str, items: list[str]) -> dict[str, Any]:

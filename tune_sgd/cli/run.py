@@ -1,6 +1,7 @@
 """Sweep a script, from a sweep file or from ranges among its arguments."""
 
 import argparse
+from pathlib import Path
 
 from tune_sgd.cli import options
 
@@ -19,4 +20,8 @@ def main(args: argparse.Namespace) -> int:
         return 1
     if issubclass(trainable, ScriptTrainable):
         print(f"Its files: {experiment.best_folder()}\nIts command: {experiment.best_command()}")
+        winner = Path(experiment.best_folder()).name
+        ledger = experiment._results.folder.ledger
+        if ledger and ledger.trials[winner].end != "done":
+            print("It was stopped before the script's end. That command runs all of it.")
     return 0

@@ -195,10 +195,12 @@ class ScriptRunner(Runner[ScriptSettings]):
         wanted = [key for key in self._spec.trial.metrics if key not in self._rows.sources]
         logged = [*self._rows.sources]
         close = [guess for key in wanted for guess in difflib.get_close_matches(key, logged, 1)]
+        patterns = [each for key, each in self._spec.settings.metrics.items() if key in wanted]
+        fix = "If it prints the metric, give --pattern or `metrics`. Or call tune_sgd.report."
+        fix = f"No line matched the pattern {patterns[0]}" if patterns else fix
         return (
             f"{NO_METRIC} {wanted} is logged, and the script has ended. It logged "
-            f"{logged or 'no number'}." + f" Did you mean {close}?" * bool(close) + " If it prints "
-            "the metric, give a pattern for that in `metrics`. Or call tune_sgd.report. "
+            f"{logged or 'no number'}." + f" Did you mean {close}?" * bool(close) + f" {fix}\n"
             f"The end of {script.log}:\n\n{script.tail()}"
         )
 

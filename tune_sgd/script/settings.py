@@ -14,6 +14,8 @@ from tune_sgd.settings.groups import ReplicaSettings, RunSettings, TrialSettings
 
 #: In place of a result, the key of the message that says how the script has failed.
 FAILURE = "tune_sgd_failure"
+#: Escapes and sets are found too, so that a parenthesis in them is passed over.
+_PARENTHESES = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|\(\?(?!P<)|[()]")
 
 
 def _check_path(name: str, value: Any) -> str:
@@ -33,7 +35,23 @@ def _check_patterns(name: str, value: Any) -> dict[str, str]:
             raise refuse(f"{name}[{key!r}]", pattern, f"It is no pattern: {error}.") from None
         if not groups:
             raise refuse(f"{name}[{key!r}]", pattern, r"Put the number in a group: 'loss (\S+)'.")
+        if _outer_groups(pattern) > 1:
+            fix = "Only the number may be in a group. Write any other as (?:...)."
+            raise refuse(f"{name}[{key!r}]", pattern, fix)
     return patterns
+
+
+def _outer_groups(pattern: str) -> int:
+    """How many groups capture text outside any other."""
+    count = 0
+    is_capturing: list[bool] = []
+    for token in _PARENTHESES.findall(pattern):
+        if token.startswith("("):
+            count += token == "(" and not any(is_capturing)
+            is_capturing.append(token == "(")
+        elif token == ")":
+            del is_capturing[-1:]
+    return count
 
 
 def _check_folders(name: str, value: Any) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from tune_sgd.script.settings import FAILURE, ScriptSettings
 from tune_sgd.settings.declaration import function_taking
 from tune_sgd.settings.sources import SettingsSource, resolve
 from tune_sgd.trial.function import FunctionTrainable
+from tune_sgd.utils.files import COMMAND_FILE
 from tune_sgd.utils.metrics import CANNOT_PAUSE
 
 
@@ -52,14 +53,18 @@ class ScriptTrainable(FunctionTrainable):
             trial = dataclasses.replace(session.spec.trial, folder=folder)
             session.begin(dataclasses.replace(session.spec, trial=trial))
             try:
-                _unless_failed(session.change(lambda runner: runner.iterate())[0])
+                result = _unless_failed(session.change(lambda runner: runner.iterate())[0])
+                line = Path(folder, COMMAND_FILE).read_text(encoding="utf-8")
             finally:
                 session.close()
+        scores = ", ".join(f"{key}={result.get(key)}" for key in trial.metrics) or "a result"
         own = {
             "workers": Finding("workers", "skipped", "A script splits its own batches."),
             "pause": Finding("pause", "skipped", "A script is never paused."),
             "keys": cls._keys(search),
-            "files": Finding("files", "same", "It gave a result, in a folder of its own."),
+            "files": Finding(
+                "files", "same", f"In a folder of its own, it gave {scores} by: {line}"
+            ),
         }
         return [own[name] for name in ALL]
 

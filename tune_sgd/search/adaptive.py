@@ -9,7 +9,7 @@ import numpy as np
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.search.arguments import check_space, checked_initial
-from tune_sgd.search.planning import Step, next_step, promotion
+from tune_sgd.search.planning import Step, next_step, step_without_pause
 from tune_sgd.search.rungs import Rungs
 from tune_sgd.search.sampler import Sampler
 from tune_sgd.search.space import Config, Space, covers
@@ -25,6 +25,8 @@ _ONE_IN = 8
 _ONE_IN_BY_COUNT = 3
 #: The scores that the model waits for, from the first rung or else from the second.
 _LEAST_SCORES = (10, 4)
+#: With fewer configs to try, none that leads is passed over in the hope of a better one.
+_MANY_TRIALS = 50
 
 
 class Job(NamedTuple):
@@ -122,12 +124,14 @@ class AdaptiveSearch:
         """
         standings = self._standings
         trial = self._trial(trial_id)
+        standings.can_pause &= can_pause
         if not standings.is_paused(trial):
             return trial in standings.stops
-        step = self._next()
-        if not can_pause:
-            is_good = trial in standings.due or standings.rungs.is_among_best(trial, at_least=1)
-            step = promotion(standings, trial) if is_good and self._has_budget() else None
+        if can_pause or self._is_halted:
+            step = self._next()
+        else:
+            has_rivals = min(self._space.size, self._most_trials or math.inf) >= _MANY_TRIALS
+            step = step_without_pause(standings, trial, has_rivals)
         if step is not None and step.trial is trial:
             standings.begin(trial, step.stop)
         elif not can_pause:
@@ -148,12 +152,14 @@ class AdaptiveSearch:
         config: Config,
         values: Sequence[float | None],
         end: Literal["stopped", "done"] | None = None,
+        can_pause: bool = True,
     ) -> None:
         """Adds a trial of an earlier search, with the values that it had. They count as spent.
 
         It may go on, unless it was stopped or has ended by itself.
         """
         standings = self._standings
+        standings.can_pause &= can_pause
         self._initial = [given for given in self._initial if not covers(config, given)]
         trial = self._add(trial_id, config, self._space.point_of(config, self._rng()))
         standings.stops[trial] = sys.maxsize
@@ -204,11 +210,8 @@ class AdaptiveSearch:
         leader = self._standings.leader
         return copy_groups(leader.config) if leader else None
 
-    def _has_budget(self) -> bool:
-        return self._standings.left > 0 and not self._is_halted
-
     def _next(self) -> Step | None:
-        if not self._has_budget():
+        if self._standings.left <= 0 or self._is_halted:
             return None
         has_room = len(self._trials) < (self._most_trials or math.inf)
         if has_room and self._initial:
@@ -222,7 +225,9 @@ class AdaptiveSearch:
         if self._initial:
             given = self._initial.pop(0)
             point = self._space.point_of(given, rng)
-            return self._add(name, self._space.config_at(point, rng, given), point)
+            trial = self._add(name, self._space.config_at(point, rng, given), point)
+            trial.is_initial = True
+            return trial
         scores = {} if is_probe else self._scores()
         running = [trial for trial in self._standings.stops if trial not in scores]
         point = self._sampler.propose(scores, running, rng)

@@ -1,6 +1,7 @@
 """Checking a space, and the configs that the user wants run first."""
 
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,6 +49,8 @@ def _check_group(config: Mapping[str, Any], space: Any, prefix: str) -> None:
         if is_group and key not in space and NAMESPACE not in (key, prefix[:-1]):
             guesses = difflib.get_close_matches(str(key), [*map(str, space)], 1)
             fix = f"Did you mean {guesses[0]!r}?" if guesses else "Add it there, as a constant."
+            if re.split("[/.]", str(key))[0] in space:
+                fix = "Write a group as a dict of its own, as the space does."
             raise SettingsError(
                 f"initial has the key '{prefix}{key}', which the space lacks. {fix}"
             )

@@ -54,9 +54,8 @@ class Range:
     def snapped(self, places: np.ndarray) -> np.ndarray:
         """Places that give the same value become equal."""
         places = np.clip(places, _MIDDLES[0], _MIDDLES[-1])
-        if self.size < _CELLS:
-            places = self._cell_places[(places * _CELLS).astype(int)]
-        return places
+        is_discrete = self.size < _CELLS
+        return np.where(is_discrete, self._cell_places[(places * _CELLS).astype(int)], places)  # type: ignore[no-any-return]
 
     def value_at(self, place: float) -> Any:
         value = self._domain.sample(random_state=_AtQuantiles(np.array([place])))
@@ -83,8 +82,7 @@ class Choice:
 
     def snapped(self, places: np.ndarray) -> np.ndarray:
         count = len(self.options)
-        places = np.clip(np.floor(places * count), 0, count - 1) + 0.5
-        return places / count
+        return np.sort(self.places)[np.clip(places * count, 0, count - 1).astype(int)]  # type: ignore[no-any-return]
 
     def value_at(self, place: float) -> Any:
         return self.options[self._by_place[int(place * len(self.options))]]

@@ -9,6 +9,8 @@ from tune_sgd.search.trial import Trial
 #: A first model is finished by the time that so many whole trainings are spent, and a further one
 #: with each doubling. So a search that is interrupted has one, too.
 _FIRST_MODEL = 2.4
+#: To be the best of fewer says too little to be worth a whole training.
+_LEAST_RIVALS = 5
 
 
 class Step(NamedTuple):
@@ -45,6 +47,22 @@ def promotion(standings: Standings, trial: Trial) -> Step:
     return Step(trial, min(stop, standings.longest_ended + 1) if is_usual else stop)
 
 
+def step_without_pause(standings: Standings, trial: Trial, has_rivals: bool) -> Step | None:
+    """For a trial at a rung that must go on now or never. `has_rivals`: more trials will come."""
+    rungs = standings.rungs
+    is_known = standings.most or standings.longest_ended
+    if standings.left < (standings.horizon - trial.done if is_known else 1):
+        return None
+    is_good = trial in standings.due or rungs.is_among_best(trial, at_least=1)
+    # The first trial that ends by itself shows how long a training is.
+    if standings.left < standings.horizon or not (has_rivals and is_known):
+        has_model = rungs.finished or standings.longest_ended or standings.stops
+        is_good |= not has_model and standings.left < standings.horizon
+    elif len(trial.scores) == 1 and not trial.is_initial:
+        is_good &= len(standings.trials) - len(standings.stops) >= _LEAST_RIVALS
+    return promotion(standings, trial) if is_good else None
+
+
 def _usual_step(standings: Standings, can_start: bool) -> Step | None:
     """The highest promotion or else a new trial, if the last round still fits after it."""
     if unscored := [trial for trial in standings.due if not trial.scores]:
@@ -63,7 +81,9 @@ def _usual_step(standings: Standings, can_start: bool) -> Step | None:
             return step
     if standings.budget is None:
         return None
-    return _last_round(standings, [*heads, *standings.due], new if can_start else None)
+    # A new trial could no longer be finished, and one that cannot pause not later either.
+    is_useful = can_start and (standings.can_pause or standings.leader is None)
+    return _last_round(standings, [*heads, *standings.due], new if is_useful else None)
 
 
 def _interim_model(standings: Standings, heads: list[Trial]) -> list[Step]:

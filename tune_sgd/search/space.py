@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 from ray.tune.search.sample import Categorical, Domain, Function
-from ray.tune.search.variant_generator import generate_variants
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.search.dimensions import Choice, Range
+from tune_sgd.search.variants import variants
 from tune_sgd.settings.checks import plain_scalar
 from tune_sgd.storage import history
 from tune_sgd.utils.metrics import is_number
@@ -54,13 +54,9 @@ class Space:
         self, point: np.ndarray, rng: np.random.Generator, given: Any = _NOT_GIVEN
     ) -> Config:
         """The values that are `given` stay as they are, also outside their ranges."""
-        config = self._value(self._tree, point, given)
-        if not self.has_functions:
-            return config  # type: ignore[no-any-return]
-        from tune_sgd.utils.seeding import isolated_rng
-
-        with isolated_rng(int(rng.integers(2**32))):
-            return next(generate_variants(config))[1]
+        config: Config = self._value(self._tree, point, given)
+        seed = int(rng.integers(2**32))
+        return next(variants(config, seed)) if self.has_functions else config
 
     def point_of(self, config: Mapping[str, Any], rng: np.random.Generator) -> np.ndarray:
         """What the config lacks, or has no place for, is drawn."""

@@ -30,11 +30,12 @@ class Standings:
         self.leader: Trial | None = None
         #: The most iterations after which a trial has ended by itself.
         self.longest_ended = 0
+        self.can_pause = True
 
     @property
     def left(self) -> int:
         """The iterations that are neither spent nor given out."""
-        promised = sum(stop - trial.done for trial, stop in self.stops.items())
+        promised = sum(self._promised(trial) - trial.done for trial in self.stops)
         return (sys.maxsize if self.budget is None else self.budget) - self.spent - promised
 
     @property
@@ -51,7 +52,9 @@ class Standings:
         leader = self.leader
         if leader is None or leader.is_over:
             return 0
-        return max(0, self.horizon - self.stops.get(leader, leader.done))
+        return max(
+            0, self.horizon - (self._promised(leader) if leader in self.stops else leader.done)
+        )
 
     @property
     def lowest(self) -> int:
@@ -99,6 +102,14 @@ class Standings:
         trial.is_over = True
         if by_itself:
             self.longest_ended = max(self.longest_ended, trial.done)
+
+    def _promised(self, trial: Trial) -> int:
+        """A trial that cannot pause, and has passed a rung, must be able to go on to its end."""
+        is_known = bool(self.most or self.longest_ended)
+        return max(
+            self.stops[trial],
+            self.horizon * (is_known and not self.can_pause and bool(trial.scores)),
+        )
 
     def _fail(self, trial: Trial) -> None:
         self.close(trial)

@@ -25,6 +25,7 @@ class Trial:
     scores: list[float] = field(default_factory=list)
     #: Whether it passes the first rung unjudged, and then goes by its curve's course.
     is_probe: bool = False
+    is_initial: bool = False
     has_failed: bool = False
     is_over: bool = False
 

@@ -11,6 +11,7 @@ from tune_sgd.sweeps import messages
 from tune_sgd.sweeps.configs import config_of
 from tune_sgd.sweeps.study import Job, Study
 from tune_sgd.trial.adaptive import AdaptiveScheduler, value_of
+from tune_sgd.utils.metrics import CANNOT_PAUSE
 
 #: If so many trials fail before any has a result, the fault is not in their configs.
 _MOST_FAILURES = 20
@@ -41,7 +42,13 @@ class AdaptiveStudy(Study):
                 failure = [math.nan] * (trial.end == "failed" and not is_open)
                 # One that has reached the limit waits at the last rung.
                 end = None if is_open or trial.end == "limit" else _ENDS.get(trial.end, "stopped")
-                self.search.restore(trial.id, config_of(trial), values[trial.id] + failure, end)
+                self.search.restore(
+                    trial.id,
+                    config_of(trial),
+                    values[trial.id] + failure,
+                    end,
+                    CANNOT_PAUSE not in trial.result,
+                )
         self._heed_ends()
 
     def _draw(self, has_room: bool) -> Job | None:

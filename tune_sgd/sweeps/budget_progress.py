@@ -32,6 +32,9 @@ class BudgetProgress(Progress):
         if not self._has_begun and not self._counts_seconds:
             self._start = time.monotonic()
         self._has_begun = True
+
+    def show_best(self, best: float | None) -> None:
+        super().show_best(best)
         self._refresh()
 
     def show_end(self, trial: TrialRecord, total: int | None = None) -> None:

@@ -4,9 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-from ray.tune.search.variant_generator import generate_variants
-
 from tune_sgd.checks.findings import Findings
 from tune_sgd.checks.rehearser import FailedError
 from tune_sgd.checks.search import plain_value
@@ -15,6 +12,7 @@ from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.script_switches import script_switches
 from tune_sgd.pool.session import Session
 from tune_sgd.search.arguments import check_space
+from tune_sgd.search.variants import variants
 from tune_sgd.settings import checks
 from tune_sgd.settings.spec import TrialInfo
 from tune_sgd.sweeps import arguments
@@ -61,8 +59,7 @@ def check_for(
     trainable = arguments.checked_trainable(trainable)
     space = checks.check_dict("config", {} if config is None else config)
     check_space(space)
-    variants = generate_variants(space, random_state=np.random.default_rng(0))
-    drawn = next(variants)[1]
+    drawn = next(variants(space, seed=0))
     search = trainable._search(searched_in(space))
     if not search.values:
         constants = {path: [plain_value(value)] for path, value in leaves(drawn)}

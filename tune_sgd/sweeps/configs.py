@@ -15,13 +15,13 @@ import numpy as np
 from ray import cloudpickle
 from ray.tune.experiment import Experiment
 from ray.tune.search import BasicVariantGenerator, Searcher
-from ray.tune.search.variant_generator import generate_variants
 from ray.tune.utils import flatten_dict, merge_dicts
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.patches.tune.own_trials import points_to_evaluate
 from tune_sgd.pool.launchers.ray_objects import RaySerialized
 from tune_sgd.search.space import Config, Space, covers
+from tune_sgd.search.variants import variants
 from tune_sgd.storage import history
 from tune_sgd.storage.ledger import Ledger, TrialRecord
 from tune_sgd.storage.store import Store
@@ -29,7 +29,7 @@ from tune_sgd.sweeps.arguments import Plan
 from tune_sgd.sweeps.identity import is_random
 from tune_sgd.utils.files import replacing
 from tune_sgd.utils.metrics import score_of
-from tune_sgd.utils.seeding import derive_seed, isolated_rng
+from tune_sgd.utils.seeding import derive_seed
 
 _MOST_DRAWS = 100
 
@@ -103,10 +103,7 @@ class Configs:
 
     def _sample(self, *number: int | str) -> list[Config]:
         seed = derive_seed("configs", self._plan.seed, *number)
-        # The global generators too, for tune.sample_from.
-        with isolated_rng(seed):
-            rng = np.random.default_rng(seed)
-            return [config for _, config in generate_variants(self._plan.space, True, rng)]
+        return list(variants(self._plan.space, seed))
 
 
 class GeneratedConfigs(Configs):

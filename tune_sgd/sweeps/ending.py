@@ -24,11 +24,16 @@ def finish(
             f"first error was {trials[0].error}"
         )
     if not has_run:
-        print(f"{store.path} already holds this sweep, so nothing was trained.", file=sys.stderr)
+        print(
+            f"{store.path} already holds this sweep, so nothing was trained. To extend it, raise "
+            "its count of trials, its budget or its iterations.",
+            file=sys.stderr,
+        )
     lacking = "a finite score" if len(results.rows) else "a result yet"
     print(report.winner(results, goal) if goal else f"No trial has {lacking}.")
     if any(trial.end is None for trial in trials):
         print("Some trials are not finished. The same call goes on with them.")
     if failed := sum(trial.end == "failed" for trial in trials):
-        print(f"{failed} of {len(trials)} trials failed. force_resume=True retries them.")
+        fix = "force_resume=True (--force-resume) retries them."
+        print(f"{failed} of {len(trials)} trials failed. {fix}")
     print(f"Report: {path}", flush=True)

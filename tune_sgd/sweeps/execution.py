@@ -52,6 +52,7 @@ def run(
     """Returns the first trial's error, if one has failed."""
     _start_ray()
     bar = _progress(study, time_budget_s, shows_progress)
+    bar.show_best(study.retention.best)
     queue = TrialQueue(study)
     recorder = Recorder(study, queue.live, bar)
     with contextlib.closing(bar):
@@ -113,7 +114,12 @@ def _run(study: Study, recorder: Recorder, **options: Any) -> None:
             raise unknown_metric(plan.metric, known) from None
         raise
     if study.was_interrupted and time.monotonic() < deadline:
-        print(f"Interrupted after {study.done} trials. The same call goes on.", file=sys.stderr)
+        done = (
+            f"{study.search.spent} iterations"
+            if isinstance(study, AdaptiveStudy)
+            else f"{study.done} trials"
+        )
+        print(f"Interrupted after {done}. The same call goes on.", file=sys.stderr)
         # Tune returns from a Ctrl-C as if all were done.
         raise KeyboardInterrupt
 

@@ -25,6 +25,7 @@ _NATIVE = """
     cudnn_enabled cudnn_benchmark cudnn_deterministic cudnn_allow_tf32 cudnn_depthwise_kernel
     cublas_allow_tf32 cublas_allow_fp16_accumulation cublas_allow_fp16_reduced_precision_reduction
     cublas_allow_bf16_reduced_precision_reduction cpu_allow_fp16_reduced_precision_reduction
+    cublaslt_prefer_grouped_gemm
     blas_preferred_backend linalg_preferred_backend rocm_fa_preferred_backend miopen_immediate
     mkldnn_enabled mkldnn_deterministic onednn_allow_tf32 nnpack_enabled qengine
     sdp_priority_order math_sdp_allow_fp16_bf16_reduction sm_carveout_experimental
