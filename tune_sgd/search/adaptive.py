@@ -178,7 +178,7 @@ class AdaptiveSearch:
         """
         if leader := self._standings.leader:
             needed_s = self._standings.owed * seconds_each.get(leader.id, 0)
-            self._is_closing |= needed_s > seconds_left
+            self._is_closing = needed_s > seconds_left
 
     def halt(self) -> None:
         """Gives out no further job."""

@@ -43,7 +43,7 @@ class Standings:
         """How long the winner is to train. It is a guess until a trial has ended by itself."""
         if self.most:
             return self.budget // 2 if self.budget and self.budget < self.most else self.most
-        leading = self.leader.done if self.leader else 0
+        leading = self.leader.done if self.leader and not self.leader.is_over else 0
         return max(self.longest_ended or (self.budget or 8 * leading) // 4, leading + 1)
 
     @property

@@ -21,6 +21,8 @@ from tune_sgd.utils.metrics import CANNOT_PAUSE, implied_mode, score_of
 #: of the whole, for the jobs that are before it.
 _MARGIN = 1.25
 _SPARE = 0.1
+#: About what an iteration's report and checkpoint add.
+_SAVE_S = 0.05
 _SET_UP = (
     "Give Tune search_alg=scheduler.searcher beside an AdaptiveScheduler, with a metric, a space "
     "and num_samples=-1."
@@ -117,7 +119,9 @@ class AdaptiveScheduler(FIFOScheduler):
             return False
         if iteration := result.get("training_iteration"):
             search.tell(trial.trial_id, iteration, value_of(result, str(self.metric)))
-            self._seconds[trial.trial_id] = result["time_total_s"] / iteration
+            # An iteration's whole time may include a start and the check, which do not repeat.
+            own_s = result.get("time_train_s", 0) + result.get("time_val_s", 0)
+            self._seconds[trial.trial_id] = (own_s or result["time_this_iter_s"]) + _SAVE_S
         if self._time_budget_s:
             left_s = (1 - _SPARE) * self._time_budget_s - (time.monotonic() - self._start)
             search.hurry(left_s / _MARGIN, self._seconds)
