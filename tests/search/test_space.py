@@ -1,5 +1,7 @@
 """Tune's distributions as a unit cube, against what Tune itself draws."""
 
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 from ray import tune
@@ -52,7 +54,7 @@ def test_groups_lists_grids_conditions_and_functions_come_out_whole():
     space = Space(
         {
             "optimizer": tune.choice(options),
-            "net": {"act": tune.grid_search([nn.ReLU, nn.Tanh]), "depth": 2},
+            "net": OrderedDict(act=tune.grid_search([nn.ReLU, nn.Tanh]), depth=2),
             "betas": (0.9, tune.uniform(0.9, 1)),
             "twice": tune.sample_from(lambda config: 2 * config["betas"][1]),
         }

@@ -32,7 +32,7 @@ def test_a_ledger_that_was_cut_or_saved_by_an_editor_goes_on(tmp_path, lines, ch
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [(b'"id": "a"', b"\0", "Line 2 .* is damaged"), (b'"format": 1', b'"format": 2', "Upgrade")],
+    [(b'"id": "a"', b"\0", "Line 2 .* is damaged"), (b'"format": 1', b'"format": 99', "Upgrade")],
 )
 def test_a_ledger_that_cannot_be_read_is_refused(tmp_path, lines, old, new, message):
     (tmp_path / ledger.FILE).write_bytes(lines.replace(old, new))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from ray.tune.search.sample import Categorical, Domain, Function
+from ray.tune.search.variant_generator import parse_spec_vars
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.search.dimensions import Choice, Range
@@ -68,7 +69,8 @@ class Space:
         """The space with a dimension in place of each distribution."""
         if isinstance(node, Mapping) and "grid_search" in node:
             node = Categorical(node["grid_search"])
-        if type(node) is dict:
+        # A dict of another class stays as it is, unless something in it is searched.
+        if type(node) is dict or (isinstance(node, dict) and any(parse_spec_vars(node)[1:])):
             return {key: self._parsed(value, conditions) for key, value in node.items()}
         if type(node) in (list, tuple):
             return type(node)(self._parsed(value, conditions) for value in node)

@@ -46,22 +46,23 @@ class AdaptiveScheduler(FIFOScheduler):
         self.searcher: Searcher = _AdaptiveSearcher(self)
         self.options = options
         self.search: AdaptiveSearch | None = None
+        self.mode: str | None = None
         self.max_concurrent: int | None = None
-        self._mode: str | None = None
         self._time_budget_s = time_budget_s and checks.positive("time_budget_s", time_budget_s)
-        self._trials: dict[str, Trial] = {}
+        #: The trials that Tune has, and that have not ended.
+        self._held: dict[str, Trial] = {}
         self._seconds: dict[str, float] = {}
 
     def begin(self, space: Mapping[str, Any], metric: str, mode: str) -> AdaptiveSearch:
-        self._metric = metric
-        self._mode = mode
-        self._start = time.monotonic()
+        super().set_search_properties(metric, mode)
+        self.mode = mode
+        self._began_at = time.monotonic()
         self.search = AdaptiveSearch(space, mode, **self.options)
         return self.search
 
     def has_room(self) -> bool:
         """A job is chosen only when none is queued, so that the search knows as much as it can."""
-        statuses = [trial.status for trial in self._trials.values()]
+        statuses = [trial.status for trial in self._held.values()]
         is_full = statuses.count(Trial.RUNNING) >= (self.max_concurrent or math.inf)
         return Trial.PENDING not in statuses and not is_full
 
@@ -72,7 +73,7 @@ class AdaptiveScheduler(FIFOScheduler):
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         if not trial.is_finished():
-            self._trials[trial.trial_id] = trial
+            self._held[trial.trial_id] = trial
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
         search = self._begun()
@@ -84,17 +85,17 @@ class AdaptiveScheduler(FIFOScheduler):
         return self.PAUSE if search.is_paused(trial.trial_id) else self.STOP
 
     def on_trial_complete(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> None:
-        self._trials.pop(trial.trial_id, None)
+        self._held.pop(trial.trial_id, None)
         if self._tell(trial, result):
             self._begun().end(trial.trial_id)
 
     def on_trial_remove(self, tune_controller: Any, trial: Trial) -> None:
-        self._trials.pop(trial.trial_id, None)
+        self._held.pop(trial.trial_id, None)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         search = self._begun()
-        self._trials = {name: each for name, each in self._trials.items() if not each.is_finished()}
-        paused = {name: each for name, each in self._trials.items() if each.status == Trial.PAUSED}
+        self._held = {name: each for name, each in self._held.items() if not each.is_finished()}
+        paused = {name: each for name, each in self._held.items() if each.status == Trial.PAUSED}
         is_finished = search.is_finished
         for name, trial in paused.items():
             if is_finished or not search.is_paused(name):
@@ -102,7 +103,7 @@ class AdaptiveScheduler(FIFOScheduler):
         if self.has_room() and (name := search.up_next or "") in paused:
             search.ask()
             return paused[name]
-        return next((t for t in self._trials.values() if t.status == Trial.PENDING), None)
+        return next((t for t in self._held.values() if t.status == Trial.PENDING), None)
 
     def debug_string(self) -> str:
         return "Using tune_sgd's adaptive search."
@@ -123,7 +124,7 @@ class AdaptiveScheduler(FIFOScheduler):
             own_s = result.get("time_train_s", 0) + result.get("time_val_s", 0)
             self._seconds[trial.trial_id] = (own_s or result["time_this_iter_s"]) + _SAVE_S
         if self._time_budget_s:
-            left_s = (1 - _SPARE) * self._time_budget_s - (time.monotonic() - self._start)
+            left_s = (1 - _SPARE) * self._time_budget_s - (time.monotonic() - self._began_at)
             search.hurry(left_s / _MARGIN, self._seconds)
         return True
 
@@ -133,13 +134,19 @@ class _AdaptiveSearcher(Searcher):
         super().__init__()
         self._scheduler = scheduler
 
+    @property
+    def metric(self) -> Any:
+        return self._scheduler.metric
+
+    @property
+    def mode(self) -> Any:
+        return self._scheduler.mode
+
     def set_search_properties(
         self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any
     ) -> bool:
         if not metric or not (mode := mode or implied_mode(metric)):
             raise SettingsError("An AdaptiveScheduler needs Tune's metric and mode. Give both.")
-        self._metric = metric
-        self._mode = mode
         self._scheduler.begin(config, metric, mode)
         return True
 
