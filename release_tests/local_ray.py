@@ -28,6 +28,7 @@ def keep_ray_local() -> None:
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
         GLOO_SOCKET_IFNAME="lo",
+        MLFLOW_DISABLE_TELEMETRY="true",
         WANDB_MODE="offline",
         WANDB_ERROR_REPORTING="false",
     )

@@ -2,6 +2,9 @@
 
 import warnings
 
+#: Begins the message of a `ReplicaMemoryError`, by which a stored error is known as one.
+OUT_OF_MEMORY = "The trial ran out of memory."
+
 
 def warn(message: str) -> None:
     """Warns, naming the line that called it: the user's own call is often in another process."""
@@ -48,6 +51,10 @@ class ReplicaSettingsError(ReplicaError, SettingsError):
 
 class ReplicaLostError(ReplicaError):
     """A replica's process or machine is gone. The one fault that `max_retries` covers."""
+
+
+class ReplicaMemoryError(ReplicaError):
+    """A replica ran out of memory. The same config would do so again, so nothing retries it."""
 
 
 class ReplicaStuckError(ReplicaError):

@@ -134,6 +134,17 @@ def test_a_stored_search_goes_on(small_ray, tmp_path):
     assert_whole(by_budget.run(tmp_path / "sweep", 26), 26)
 
 
+def test_a_stored_sweep_with_commands_goes_on(small_ray, tmp_path):
+    """It was killed after a stop, an added config and a wider range, and one command waits."""
+    unpacked("steered_sweep_ledger_2.tar.gz", tmp_path)
+    space = {"x": tune.grid_search([1, 2, 3])}
+    options = {"metric": "loss", "max_iterations": 2, "seed": 0}
+    experiment = tune_sgd.sweep(TRAINABLE, space, path=tmp_path / "sweep", **options)
+    totals = experiment.trials.set_index("config/x")["total"].to_dict()
+    assert totals == {1: 2, 2: 4, 3: 6, 5: 2 + 10, 7: 14}
+    assert experiment.status()["counts"] == {"stopped by you": 1, "finished": 4}
+
+
 def test_under_tuner(small_ray, tmp_path):
     scheduler = tune_sgd.AdaptiveScheduler(max_iterations=6, budget=20, initial=[{"x": 0.9}])
     search = {"scheduler": scheduler, "search_alg": scheduler.searcher, "num_samples": -1}

@@ -7,99 +7,16 @@ import shutil
 import numpy as np
 import pytest
 from ray import tune
-from ray.tune.search import Searcher
 
-import tune_sgd
+from tests.sweeps.studies import GRID, Counting, ends, finish, iterate, kept
 from tune_sgd import SettingsError
-from tune_sgd.storage import history, ledger
-from tune_sgd.storage.store import Store
-from tune_sgd.sweeps.arguments import Plan
+from tune_sgd.storage import ledger
 from tune_sgd.sweeps.messages import (
-    AddConfig,
     Ended,
-    InUse,
     Judged,
-    Reported,
     Saved,
     Started,
-    StopSweep,
-    StopTrial,
 )
-from tune_sgd.sweeps.study import Study
-
-TRAINABLE = tune_sgd.as_trainable(lambda config, trial: None)
-GRID = {"x": tune.grid_search([1, 2, 3])}
-
-
-class Counting(Searcher):
-    """Suggests 1, 2, 3 and so on up to `most`, and notes what it hears."""
-
-    def __init__(self, most=99):
-        super().__init__(metric="loss", mode="min")
-        self.most = most
-        self.count = 0
-        self.heard = []
-
-    def set_search_properties(self, metric, mode, config):
-        return True
-
-    def suggest(self, trial_id):
-        self.count += 1
-        return {"x": self.count} if self.count <= self.most else Searcher.FINISHED
-
-    def on_trial_result(self, trial_id, result):
-        self.heard.append((trial_id[-1], result["training_iteration"]))
-
-    def on_trial_complete(self, trial_id, result=None, error=False):
-        self.heard.append((trial_id[-1], "error" if error else "end"))
-
-
-@pytest.fixture
-def call(tmp_path):
-    """Each call opens the folder anew, as after a kill."""
-
-    def open_study(space=GRID, trainable=TRAINABLE, **options):
-        plan = Plan(trainable, space, "loss", "min", 0, **{"max_iterations": 2} | options)
-        return Study(Store(tmp_path), plan)
-
-    return open_study
-
-
-def iterate(study, job, iteration, *, is_stopped=False, **result):
-    """One iteration with its checkpoint. Returns whether the trial has ended."""
-    result = {"training_iteration": iteration, "loss": job.config["x"] / iteration} | result
-    has_ended = study.tell(Reported(job.trial_id, result)) or is_stopped
-    study.tell(Judged(job.trial_id, result | {"done": has_ended}))
-    folder = study.path / job.trial_id / f"checkpoint_{iteration:06d}"
-    folder.mkdir(parents=True)
-    (folder / history.ORIGIN_FILE).write_text("null")
-    study.tell(Saved(job.trial_id, folder.name, result, job.config))
-    study.tell(InUse([]))
-    if has_ended:
-        study.tell(Ended(job.trial_id, result))
-    return has_ended
-
-
-def finish(study):
-    """Runs all that is left. Returns the x and the number of each iteration."""
-    steps = []
-    while job := study.ask():
-        study.tell(Started(job.trial_id))
-        for iteration in range(job.result.get("training_iteration", 0) + 1, 99):
-            steps.append((job.config["x"], iteration))
-            if iterate(study, job, iteration):
-                break
-    study.close()
-    return steps
-
-
-def ends(study):
-    """As the file has them."""
-    return [trial.end for trial in Store(study.path).ledger.trials.values()]
-
-
-def kept(study):
-    return sorted(f"{p.parent.name[-1]}:{p.name[-1]}" for p in study.path.glob("*/checkpoint_*"))
 
 
 def test_each_config_runs_up_to_the_limit(call):
@@ -124,7 +41,8 @@ def test_an_ordinary_ledger_has_the_documented_fields_alone(call):
     finish(study := call())
     events = map(json.loads, (study.path / ledger.FILE).read_text().splitlines())
     assert {" ".join(event) for event in events} == {
-        "event format about keep",
+        "event format about keep sweep_id",
+        "event limits",
         "event id config pickled",
         "event id checkpoint result is_new end",
     }
@@ -273,67 +191,3 @@ def test_a_releases_checksum_of_a_sampler_is_no_change(call):
     file.write_text(text)
     assert count == 1
     assert finish(call(space=space, max_iterations=3)) == [(1, 3)]
-
-
-def test_a_running_trial_stops_after_its_iteration_and_for_good(call):
-    study = call(max_iterations=3)
-    job = study.ask()
-    study.command(StopTrial(job.trial_id))
-    assert iterate(study, job, 1)
-    assert (ends(study), kept(study)) == (["stopped"], ["0:1"])
-    assert {x for x, _ in finish(call(max_iterations=4))} == {2, 3}
-
-
-def test_a_trial_that_waits_or_is_at_the_limit_stops_at_once(call):
-    study = call()
-    first, second = (study.ask() for _ in range(2))
-    for job, iteration in [(first, 1), (first, 2), (second, 1)]:
-        iterate(study, job, iteration)
-    study = call()
-    study.command(StopTrial(first.trial_id))
-    study.command(StopTrial(second.trial_id))
-    assert finish(study) == [(3, 1), (3, 2)]
-    assert ends(study) == ["stopped", "stopped", "limit"]
-
-
-def test_an_unknown_trial_cannot_be_stopped(call):
-    with pytest.raises(SettingsError, match="has no trial 'nobody'"):
-        call().command(StopTrial("nobody"))
-
-
-def test_a_stopped_sweep_waits_for_the_running_trials_alone_and_goes_on_later(call):
-    study = call()
-    running, _ = (study.ask() for _ in range(2))
-    assert not study.should_stop([])
-    study.command(StopSweep())
-    assert study.ask() is None
-    assert not study.should_stop([running.trial_id])
-    iterate(study, running, 1)
-    assert study.should_stop([running.trial_id])
-    assert not study.was_interrupted
-    assert finish(call()) == [(1, 2), (2, 1), (2, 2), (3, 1), (3, 2)]
-
-
-def test_added_configs_run_next_and_take_no_samples_place(call):
-    study = call(max_iterations=1)
-    iterate(study, study.ask(), 1)
-    study.command(AddConfig({"x": 8}))
-    study.command(AddConfig({"x": 9}))
-    assert study.total == 5
-    iterate(study, study.ask(), 1)
-    assert finish(call(max_iterations=1)) == [(9, 1), (2, 1), (3, 1)]
-
-
-def test_an_added_config_is_completed_from_the_space(call):
-    study = call(space={"x": tune.uniform(5, 6), "net": {"width": 8, "depth": 2}})
-    study.command(AddConfig({"net": {"depth": 3}}))
-    assert study.ask().config == {"x": pytest.approx(5.5, abs=0.5), "net": {"width": 8, "depth": 3}}
-
-
-def test_a_searcher_never_hears_of_an_added_trial(call):
-    options = {"space": {}, "max_iterations": 1}
-    finish(study := call(search=Counting(), **options))
-    study.command(AddConfig({"x": 9}))
-    assert finish(study) == [(9, 1)]
-    assert finish(call(search=(searcher := Counting()), num_samples=2, **options)) == [(2, 1)]
-    assert searcher.heard == [("0", "end"), ("2", "end")]

@@ -539,10 +539,10 @@ def test_if_no_run_can_be_asked_what_it_needs_all_is_installed(monkeypatch):
     assert set(base.installed) == base.WORKAROUNDS.keys() - {"prepare_run"}
 
 
-ALWAYS = "take_old_name stage_apart spare_users_files prepare_run"
+ALWAYS = "take_old_name stage_apart spare_users_files prepare_run count_kills forbid_retry"
 PLAIN = "tell_new_actor tell_reused_actor store_new_trial_here find_checkpoint_here"
 TUNES_LOGGERS = "keep_rows quote_formulas"
-REUSE = "count_death_once tell_idle_actors"
+REUSE = "count_death_once tell_idle_actors keep_pool"
 WARM = "cache_actor keep_cached_actors"
 STOPPER = "hold_last_trial save_before_stopping"
 PAUSES = "share_running_save forget_stop"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import os
 import posixpath
@@ -14,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from tune_sgd.analysis import comparing
+from tune_sgd.analysis import comparing, pareto, stored_configs
 from tune_sgd.analysis.result_table import Checkpoint, ResultTable, listed
+from tune_sgd.analysis.status import status_of
 from tune_sgd.errors import CheckpointError, SettingsError, TuneSGDError
 from tune_sgd.settings.checks import check_count
-from tune_sgd.storage import history
+from tune_sgd.storage import commands, history
 from tune_sgd.storage.folder import Folder
 from tune_sgd.storage.history_reader import Attempt
 from tune_sgd.utils.files import CHECKPOINT_FILE, COMMAND_FILE
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
     from tune_sgd.trainer import PyTorchTrainer
     from tune_sgd.trial.trainable import PoolTrainable
+
+Creator = Callable[[dict[str, Any]], Any]
 
 
 def load_experiment(source: Any, storage_filesystem: FileSystem | None = None) -> Experiment:
@@ -83,6 +85,11 @@ class Experiment:
         trials = len(self._results.states)
         return f"<Experiment {self.name}: {trials} trials, {len(self.history)} results>"
 
+    def _repr_html_(self) -> str:
+        from tune_sgd.analysis import report
+
+        return report.for_notebook(self._results)
+
     @functools.cached_property
     def trials(self) -> pd.DataFrame:
         """A row for each trial: its status, errors, last scores and last hyperparameters."""
@@ -97,7 +104,8 @@ class Experiment:
     ) -> dict[str, Any]:
         """The config of the best row that has a checkpoint, with the settings that were searched.
 
-        With `over`, it is the first config of `summary`, without those hyperparameters.
+        After `confirm`, it is the config that did best there. With `over`, it is the first config
+        of `summary`, without those hyperparameters.
 
         On what `sweep` returned, it has classes and other objects too. An experiment that was
         loaded from a folder leaves those out and has paths as text, and warns of each.
@@ -127,7 +135,7 @@ class Experiment:
                 f"The best config has {texts} as text, not as paths or enums.", stacklevel=2
             )
         dropped = set(comparing.names_in(over or ()))
-        return _without_keys(_without_objects(config), dropped)
+        return stored_configs.without_keys(stored_configs.without_objects(config), dropped)
 
     def summary(
         self, over: str | Sequence[str], metric: str | None = None, mode: str | None = None
@@ -152,6 +160,94 @@ class Experiment:
         iteration = None if iteration is None else check_count("iteration", iteration)
         return comparing.importances(self._results, self._results.goal(metric, mode), iteration)
 
+    def pareto_front(self, metrics: Mapping[str, str]) -> pd.DataFrame:
+        """The rows of `history` that no other beats on all these metrics, best first by the first.
+
+        `metrics` gives each its mode, as in `{"val_accuracy": "max", "config/width": "min"}`.
+        """
+        return pareto.front(self._results, pareto.goals_of(self._results, metrics))
+
+    def status(self) -> dict[str, Any]:
+        """How the sweep stands at this moment, as `tune-sgd status` shows it."""
+        return status_of(self._local_folder("status"))
+
+    def stop(self, trial_id: str | None = None) -> None:
+        """Ends that trial for good, or else the running call, after the current iteration."""
+        print(commands.stop(self._local_folder("stop"), trial_id))
+
+    def add(self, config: Mapping[str, Any], start_from: str | None = None) -> None:
+        """Has the sweep run this config next, beyond its count or its budget.
+
+        Args:
+            config: Values for some of the space's keys. The others are drawn.
+            start_from: A trial whose last checkpoint and other values the new one takes.
+        """
+        print(commands.add(self._local_folder("add"), config, start_from))
+
+    def confirm(
+        self, trainable: Any, top: int = 3, seeds: int = 5, *, progress: bool = True
+    ) -> pd.DataFrame:
+        """Trains the `top` best configs again, each on the same fresh seeds. See docs/winner.rst.
+
+        `best_config`, the other `best_` methods and the report then follow its winner.
+
+        Returns:
+            A row for each config, best first: its `config/` columns, the `mean`, `std` and `count`
+            of its scores, whether it is `within_noise` of the first, and the `training_iteration`
+            at which it was scored.
+        """
+        from tune_sgd.analysis import report
+        from tune_sgd.sweeps import retraining
+
+        results = self._results
+        folder = self._local_folder("confirm")
+        counts = check_count("top", top), check_count("seeds", seeds, least=2)
+        table = retraining.confirm(results, folder, trainable, *counts, progress)
+        results.read_confirmation()
+        report.write(results, results.goal(None, None), report.path_in(folder))
+        names = [name for name in results.searched if name != "config/seed"]
+        return results.rows[names].iloc[table.index].join(table).reset_index(drop=True)
+
+    def refit(self, trainable: Any, **changes: Any) -> Path:
+        """Trains the winner from scratch, up to its best iteration. Returns its checkpoint.
+
+        Args:
+            trainable: The sweep's own, or one with other data. It needs no validation data.
+            changes: Hyperparameters or settings that replace the winner's, such as `fold=None`.
+        """
+        from tune_sgd.sweeps import retraining
+
+        return retraining.refit(self._results, self._local_folder("refit"), trainable, changes)
+
+    def evaluate(
+        self, model_creator: Creator, data: Any, loss: Any = None, **settings: Any
+    ) -> dict[str, Any]:
+        """Scores `best_model` on other data: `test_loss`, and for classes `test_accuracy`.
+
+        Args:
+            data: A `Dataset` or `DataLoader` of `(inputs..., target)`, or of the model's keywords.
+            loss: A loss, or its class. Without one, `test_loss` is the model's own if it has one,
+                and a regression gets `test_mse`.
+            settings: Those of a `PyTorchTrainer`. By default it runs in this process, on the CPU.
+        """
+        from tune_sgd.runners.operator import scoring
+
+        with self._scorer(model_creator, data, loss, settings) as trainer:
+            name = "test_loss"
+            if loss is None:
+                name = trainer.apply_all_operators(scoring.choose_loss)[0]
+            scores = trainer.evaluate(data)
+        value = scores.pop("test_loss")
+        return {name: value, **scores} if name else scores
+
+    def predict(self, model_creator: Creator, data: Any, **settings: Any) -> Any:
+        """The outputs of `best_model`, in the data's order. `data` may be a tensor of inputs."""
+        from tune_sgd.runners.operator import scoring
+
+        with self._scorer(model_creator, data, None, settings) as trainer:
+            trainer.apply_all_operators(scoring.refuse_to_guess_target)
+            return trainer.predict(data)
+
     def best_trainer(
         self,
         trainable: type[PoolTrainable],
@@ -167,25 +263,14 @@ class Experiment:
                 its hyperparameters.
         """
         from tune_sgd.trainer import PyTorchTrainer
-        from tune_sgd.trial.checksums import differ
 
         row, checkpoint = self._best(metric, mode)
         attempt = self._results.attempt_of(row)
         given = {*settings, *(settings.get("config") or ())}
-        config = _all_but(self._config_of(attempt), given)
+        config = stored_configs.all_but(self._config_of(attempt), given)
         settings.setdefault("seed", int(self._results.rows["seed"].iloc[row]))
         trainer = PyTorchTrainer._of_trial(trainable, config, settings, self._file_of(checkpoint))
-        ledger = self._results.folder.ledger
-        old = ledger.about.get("trainable", {}) if ledger else {}
-        new = trainable._checksums
-        changed = [
-            name for name in new if old and (name not in old or differ(old[name], new[name]))
-        ]
-        if changed:
-            warnings.warn(
-                f"{', '.join(changed)} changed since the sweep, so the winner may score otherwise.",
-                stacklevel=2,
-            )
+        stored_configs.warn_if_changed(self._results, trainable._checksums)
         return trainer
 
     def best_checkpoint(self, metric: str | None = None, mode: str | None = None) -> Path | str:
@@ -208,7 +293,7 @@ class Experiment:
 
     def best_model(
         self,
-        model_creator: Callable[[dict[str, Any]], Any],
+        model_creator: Creator,
         metric: str | None = None,
         mode: str | None = None,
         config: Mapping[str, Any] | None = None,
@@ -223,7 +308,7 @@ class Experiment:
         return model_from(self._file_of(checkpoint), str(name), model_creator, config)
 
     def _config_of(self, attempt: Attempt) -> dict[str, Any]:
-        return _with_objects(attempt.config, self._whole_config(attempt.trial_id))
+        return stored_configs.with_objects(attempt.config, self._whole_config(attempt.trial_id))
 
     def lineage(self, trial_id: str) -> pd.DataFrame:
         """The rows of `history` that produced a trial's last weights, oldest first.
@@ -234,7 +319,7 @@ class Experiment:
         if not len(rows):
             known = self._results.rows["trial_id"].unique()
             raise TuneSGDError(f"No trial {trial_id!r} has results. These have: {listed(known)}.")
-        return self._results.ancestry(rows[-1])
+        return self._results.ancestry(rows[-1]).reset_index(drop=True)
 
     def plot_learning_curves(self, metric: str | None = None, mode: str | None = None) -> Figure:
         """Each trial's score by iteration, with a cross where a trial was stopped early."""
@@ -259,7 +344,7 @@ class Experiment:
         from tune_sgd.analysis import plots
 
         if trial_id is None:
-            best = self._results.ranked(self._results.goal(None, None))[0]
+            best = self._results.winner(self._results.goal(None, None))
             return plots.schedule(self._results, self._results.ancestry(best))
         return plots.schedule(self._results, self.lineage(trial_id))
 
@@ -270,6 +355,12 @@ class Experiment:
         from tune_sgd.analysis import plots
 
         return plots.parallel_coordinates(self._results, self._results.goal(metric, mode))
+
+    def plot_pareto_front(self, metrics: Mapping[str, str]) -> Figure:
+        """All results, and those of `pareto_front`: the first metric against each other one."""
+        from tune_sgd.analysis import plots
+
+        return plots.pareto_front(self._results, pareto.goals_of(self._results, metrics))
 
     def plot_time(self) -> Figure:
         """Where the trials' time went."""
@@ -291,61 +382,22 @@ class Experiment:
             warnings.warn(caveat, stacklevel=3)
         return row, checkpoint
 
+    def _scorer(
+        self, model_creator: Creator, data: Any, loss: Any, settings: Mapping[str, Any]
+    ) -> PyTorchTrainer:
+        from tune_sgd.runners.operator import scoring
+        from tune_sgd.trainer import PyTorchTrainer
+
+        creators = scoring.creators(self.best_model(model_creator), data, loss)
+        return PyTorchTrainer(**{"num_workers": 0, **creators, **settings})
+
+    def _local_folder(self, method: str) -> Path:
+        folder = self._results.folder.path_of()
+        if not isinstance(folder, Path):
+            raise SettingsError(f"{method} needs a folder on this machine, but {folder} is a URI.")
+        return folder
+
     def _file_of(self, checkpoint: Checkpoint) -> Path | bytes:
         parts = checkpoint.trial_folder, checkpoint.name, CHECKPOINT_FILE
         path = self._results.folder.path_of(*parts)
         return path if isinstance(path, Path) else self._results.folder.read(*parts)
-
-
-def _with_objects(config: dict[str, Any], whole: Mapping[str, Any]) -> dict[str, Any]:
-    """`config`, with what the history holds only by name or as text taken from `whole`."""
-    filled = copy.copy(config)
-    for key in config.keys() & whole.keys():
-        value = config[key]
-        if history.holds(value, history.ObjectName) or history.holds(value, history.Text):
-            # `whole` is the trial's last config, which PBT may have changed since.
-            if repr(history.decode(history.encode(whole[key]))) == repr(value):
-                filled[key] = whole[key]
-            elif isinstance(value, dict) and isinstance(whole[key], Mapping):
-                filled[key] = _with_objects(value, whole[key])
-    return filled
-
-
-def _all_but(config: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
-    """`config` without the objects that it has only by name. Raises unless those are `given`."""
-    filled = {}
-    for key, value in config.items():
-        if not history.holds(value, history.ObjectName):
-            filled[key] = _without_objects(value)
-        elif key in history.GROUPS and isinstance(value, dict):
-            filled[key] = _all_but(value, given)
-        elif key not in given:
-            raise SettingsError(
-                f"The winner has {key}={value}, which the history holds only by name. Give it to "
-                f"best_trainer: as {key}=... if it is a setting, else as config={{{key!r}: ...}}."
-            )
-    return filled
-
-
-def _without_keys(config: dict[str, Any], names: set[str], prefix: str = "") -> dict[str, Any]:
-    """`config` without the hyperparameters `names`, which are spelt as in the frames' columns."""
-    kept = {key: value for key, value in config.items() if f"{prefix}{key}" not in names}
-    for key, value in kept.items():
-        if names and isinstance(value, dict):
-            inner = "" if key in history.GROUPS and not prefix else f"{prefix}{key}/"
-            kept[key] = type(value)(_without_keys(value, names, inner))
-    return kept
-
-
-def _without_objects(value: Any) -> Any:
-    """A copy of `value` without what the history holds only by name."""
-    if isinstance(value, dict):
-        kept = {
-            k: v
-            for k, v in value.items()
-            if isinstance(v, dict) or not history.holds(v, history.ObjectName)
-        }
-        return type(value)({key: _without_objects(item) for key, item in kept.items()})
-    if isinstance(value, list | tuple | set):
-        return type(value)(map(_without_objects, value))
-    return str(value) if isinstance(value, history.Text) else copy.copy(value)

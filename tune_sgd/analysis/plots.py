@@ -14,6 +14,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
+from tune_sgd.analysis import pareto
 from tune_sgd.analysis.result_table import Goal, ResultTable
 
 _LEADERS = ("#1d62c9", "#e07b00", "#1a9467")
@@ -164,6 +165,26 @@ def parallel_coordinates(results: ResultTable, goal: Goal) -> Figure:
         axes.plot(line, color=colour, linewidth=1.4 if place else 2.2, zorder=4 - place / 10)
     axes.set(xlim=(0, len(names)), ylim=(0, 1))
     axes.set_axis_off()
+    return figure
+
+
+def pareto_front(results: ResultTable, goals: list[Goal]) -> Figure:
+    rows = pareto.scored(results, goals)
+    front = pareto.front(results, goals)
+    first, *others = (goal.metric for goal in goals)
+    figure, panels = _panels(len(others), height=3.6, share_y=True)
+    for axes, name in zip(panels, others, strict=False):
+        axes.scatter(rows[name], rows[first], s=12, color=_GREY, linewidths=0, label="all results")
+        # Among three or more metrics, neighbours on one panel are no steps of the front.
+        style: Any = {"drawstyle": "steps-pre", "linestyle": "-" if len(others) == 1 else ""}
+        axes.plot(
+            front[name], front[first], marker="o", color=_LEADERS[0], label="Pareto front", **style
+        )
+        axes.set_xlabel(_text(name.removeprefix("config/")))
+    panels[0].set_ylabel(_text(first.removeprefix("config/")))
+    _scale_scores(panels[0], rows[first].to_numpy(float), goals[0])
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside upper right", ncols=2, frameon=False)
     return figure
 
 

@@ -2,9 +2,8 @@
 
 import base64
 import contextlib
+import html
 import io
-import math
-import numbers
 import re
 import warnings
 import zlib
@@ -16,23 +15,21 @@ import jinja2
 import pandas as pd
 
 from tune_sgd.analysis import comparing
+from tune_sgd.analysis.edges import edge_note
 from tune_sgd.analysis.result_table import Goal, ResultTable
-from tune_sgd.errors import SettingsError, TuneSGDError
+from tune_sgd.analysis.text import shown
+from tune_sgd.errors import OUT_OF_MEMORY, SettingsError, TuneSGDError
 from tune_sgd.storage import history
-from tune_sgd.utils.files import replacing
+from tune_sgd.utils.files import COMMAND_FILE, replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_ROWS = 50
+_NOTEBOOK_ROWS = 10
 _MOST_TRACEBACKS = 20
 _MOST_ERROR_LINES = 60
 _COMPANIONS = ("val_loss", "val_accuracy")
-_ENDS: dict[str | None, str] = {
-    "limit": "finished",
-    "done": "finished",
-    "paused": "paused at the budget's end",
-}
 #: Begins a page's last line, which has the checksum of the rest.
 _SIGNATURE = b"\n<!-- tune_sgd "
 #: Earlier releases signed no page, so theirs are known by a line of their style.
@@ -60,10 +57,13 @@ def leaderboard(results: ResultTable, goal: Goal | None) -> pd.DataFrame:
         early = trials["training_iteration"] < trials["training_iteration"].max()
         status = status.mask(early & (status == "finished"), "stopped early")
     if results.folder.ledger is not None:
-        ends = {name: _ENDS.get(each.end) for name, each in results.folder.ledger.trials.items()}
+        ends = {name: each.outcome for name, each in results.folder.ledger.trials.items()}
         status = trials.index.to_series().map(ends).fillna(status)
     if "diverged" in trials:
         status = status.mask(trials["diverged"].eq(True), "diverged")
+    status = status.mask(
+        trials["error"].map(str).str.contains(OUT_OF_MEMORY, regex=False), "out of memory"
+    )
     if goal is None:
         return pd.DataFrame({"trial": trials.index, "status": status.to_numpy()})
     best = results.leaders(goal).set_index("trial_id")
@@ -101,7 +101,14 @@ def winner(results: ResultTable, goal: Goal) -> str:
     config = ", ".join(f"{name}={value}" for name, value in best["config"].items())
     place = f"trial {best['trial']}, iteration {best['iteration']}"
     line = f"Best {goal.metric}: {best['score']} ({place})"
-    return f"{line}\n  with {config}" if config else line
+    lines = [line, config and f"  with {config}", best["verdict"], best["edge"]]
+    return "\n".join(filter(None, lines))
+
+
+def for_notebook(results: ResultTable) -> str:
+    table = leaderboard(results, goal_of(results, None, None))
+    title = f"<b>{html.escape(results.folder.name)}</b>: {len(table)} trials, best first"
+    return f"<p>{title}</p>{table.head(_NOTEBOOK_ROWS).to_html(index=False, border=0)}"
 
 
 def path_in(folder: Path) -> Path:
@@ -142,6 +149,7 @@ def page(results: ResultTable, goal: Goal | None, refresh_s: int | None = None) 
         goal=goal,
         best=goal and _best(results, goal),
         figures=_figures(results, goal) if goal else [],
+        confirmed=_confirmed_rows(results, goal) if goal else [],
         hint=hint(results),
         columns=list(table.columns),
         rows=table.head(_MOST_ROWS).to_numpy().tolist(),
@@ -149,18 +157,8 @@ def page(results: ResultTable, goal: Goal | None, refresh_s: int | None = None) 
     )
 
 
-def shown(value: Any) -> str:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value)
-        if math.isnan(number):
-            return "-"
-        return f"{number:.0f}" if number.is_integer() and abs(number) < 1e15 else f"{number:.4g}"
-    text = " ".join(str(value).split())
-    return text if len(text) <= 60 else text[:59] + "…"
-
-
 def _best(results: ResultTable, goal: Goal) -> dict[str, Any]:
-    number = results.ranked(goal)[0]
+    number = results.winner(goal)
     row = results.rows.iloc[number]
     _, checkpoint, caveat = results.best_saved(goal)
     config = history.hyperparameters(results.attempt_of(number).config)
@@ -177,8 +175,40 @@ def _best(results: ResultTable, goal: Goal) -> dict[str, Any]:
             if f"config/{name}" in results.searched or not isinstance(value, history.ObjectName)
         },
         "checkpoint": checkpoint and f"{checkpoint.trial_folder}/{checkpoint.name}",
+        "is_script": any(COMMAND_FILE in each.entries for each in results.folder.trials),
         "caveat": caveat,
+        "edge": edge_note(results, number),
+        "verdict": _verdict(results, goal),
     }
+
+
+def _verdict(results: ResultTable, goal: Goal) -> str | None:
+    """What `confirm` has found of the winner."""
+    if not (configs := results.confirmed(goal)):
+        is_outdated = results.confirmation.get("metric") == goal.metric
+        return (
+            "The sweep has found a new best since confirm. Run it again." if is_outdated else None
+        )
+    first, *others = configs
+    mean = f"Confirmed on {first['count']} fresh seeds, with a mean of {shown(first['mean'])}."
+    if not any(each["std"] for each in configs):
+        return "Each seed gave the same score, so confirm could measure no noise."
+    if ties := sum(each["within_noise"] for each in others):
+        return f"{mean} Its lead over {ties} of the {len(others)} other configs is within noise."
+    return f"{mean} Its lead is more than noise." if others else mean
+
+
+def _confirmed_rows(results: ResultTable, goal: Goal) -> list[dict[str, str]]:
+    rows = []
+    for each in results.confirmed(goal):
+        config = results.rows[results.searched].iloc[each["row"]]
+        cells = {"trial": each["trial_id"], "mean": each["mean"]}
+        cells |= {"within noise": "yes" if each["within_noise"] else "no"}
+        cells |= {"std": each["std"], "seeds": each["count"]}
+        cells |= {"at iteration": each["training_iteration"]}
+        cells |= {str(name).removeprefix("config/"): value for name, value in config.items()}
+        rows.append({name: "-" if v is None else shown(v) for name, v in cells.items()})
+    return rows
 
 
 def _figures(results: ResultTable, goal: Goal) -> list[tuple[str, str, str]]:
@@ -191,7 +221,7 @@ def _figures(results: ResultTable, goal: Goal) -> list[tuple[str, str, str]]:
     note = "If the line still moves at its end, more compute would find a better model."
     figures.append(("Best score by compute", note, plots.best_so_far(results, goal)))
     if results.mutations:
-        lineage = results.ancestry(results.ranked(goal)[0])
+        lineage = results.ancestry(results.winner(goal))
         note = "The hyperparameters that led to the best weights, across the trials that held them."
         figures.append(("Schedule", note, plots.schedule(results, lineage)))
     if results.searched:

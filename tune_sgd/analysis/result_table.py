@@ -1,13 +1,14 @@
 """`ResultTable`: which result is best, where it came from, and what took the time."""
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
 import json
 import posixpath
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,8 @@ from tune_sgd.storage.history_reader import Attempt, Line, Origin, origin_of, re
 from tune_sgd.utils.files import is_whole_checkpoint
 from tune_sgd.utils.metrics import implied_mode
 
+#: In an experiment's folder, the outcome of the last `confirm`.
+CONFIRMED_FILE = "tune_sgd_confirmed.json"
 _BOOKKEEPING = ("pid", "timestamp", "iterations_since_restore", "time_since_restore", "seed")
 _MOST_BINS = 200
 #: A dict takes many times the memory of a frame's row, so results are converted as they come.
@@ -64,6 +67,7 @@ class ResultTable:
         self._iterations = self.rows["training_iteration"].to_numpy()
         self._attempts = [attempt for attempt in self._attempts if self._spans[attempt.id]]
         self._first_rows = [self._spans[attempt.id].start for attempt in self._attempts]
+        self.read_confirmation()
 
     def _read(self) -> list[pd.DataFrame]:
         """Reads every trial's history, and returns the results in chunks."""
@@ -124,7 +128,10 @@ class ResultTable:
         known = self.metric_names(without=())
         defaults = [n for n in (self.folder.metric, "val_loss", "train_loss") if n in known]
         metric = metric or next(iter(defaults), "val_loss")
-        if metric not in known:
+        is_hyperparameter = metric.startswith("config/") and metric in self.rows.select_dtypes(
+            "number"
+        )
+        if metric not in known and not is_hyperparameter:
             shown = listed(self.metric_names(), 60)
             raise SettingsError(f"Unknown metric {metric!r}. These are known: {shown}.")
         if metric == self.folder.metric:
@@ -158,9 +165,40 @@ class ResultTable:
         firsts = ~self.rows["trial_id"].iloc[ranked].duplicated().to_numpy()
         return self.rows.iloc[ranked[firsts]]
 
+    def confirmed(self, goal: Goal) -> list[dict[str, Any]]:
+        """The configs that `confirm` has ranked, each with its `row`. Empty after a new best."""
+        stored = self.confirmation
+        if [stored.get("metric"), stored.get("mode")] != [*goal]:
+            return []
+        if self.rows[goal.metric].iloc[self.ranked(goal)[0]] != stored["best_score"]:
+            return []
+        configs = [
+            each | {"row": self._row_of(tuple(each["origin"]))} for each in stored["configs"]
+        ]
+        return [] if any(each["row"] is None for each in configs) else configs
+
+    def read_confirmation(self) -> None:
+        self.confirmation: dict[str, Any] = {}
+        with contextlib.suppress(FileNotFoundError):
+            self.confirmation = json.loads(self.folder.read(CONFIRMED_FILE))
+
+    def winner(self, goal: Goal) -> int:
+        """The best row of the config that `confirm` has found best, or else the best of all."""
+        confirmed = self.confirmed(goal)
+        return int(confirmed[0]["row"] if confirmed else self.ranked(goal)[0])
+
     def best_saved(self, goal: Goal) -> tuple[int, Checkpoint | None, str]:
-        """The best row with a checkpoint, else the best row, and what the user should know."""
+        """The winner's row with a checkpoint, else its row, and what the user should know."""
         ranked = self.ranked(goal)
+        if (winner := self.winner(goal)) == ranked[0]:
+            return self._best_saved_of(ranked, goal)
+        config = repr(self.attempt_of(winner).config)
+        own = np.array([row for row in ranked if repr(self.attempt_of(row).config) == config])
+        row, checkpoint, caveat = self._best_saved_of(own, goal)
+        lacking = "The config that confirm found best has no checkpoint left. refit trains it."
+        return row, checkpoint, caveat if checkpoint else lacking
+
+    def _best_saved_of(self, ranked: np.ndarray, goal: Goal) -> tuple[int, Checkpoint | None, str]:
         saved: dict[int | None, list[Checkpoint]] = {}
         for checkpoint in self._checkpoints:
             saved.setdefault(self._row_of(checkpoint.origin), []).append(checkpoint)
@@ -209,7 +247,7 @@ class ResultTable:
             attempt = self.attempt_of(row)
             numbers += range(row, self._spans[attempt.id].start - 1, -1)
             row = self._row_of(attempt.parent)
-        return self.rows.iloc[numbers[::-1]].reset_index(drop=True)
+        return self.rows.iloc[numbers[::-1]]
 
     def in_order_of_arrival(self) -> np.ndarray:
         """The numbers of all rows. Tune's own timestamps have only whole seconds."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tune_sgd.errors import ReplicaLostError, ReplicaStuckError, TuneSGDError
+from tune_sgd.errors import ReplicaLostError, ReplicaMemoryError, ReplicaStuckError, TuneSGDError
 from tune_sgd.pool import transfer
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.spool import Snapshot
@@ -112,7 +112,7 @@ class Rehearser:
     def _first_run(self) -> Run:
         """If the code fails, it tries again without what may have caused that."""
         run = self._run(0, self._iterations)
-        while run.error is not None:
+        while run.error is not None and not isinstance(run.error, ReplicaMemoryError):
             has_validated = any(role != "training" for role, _ in run.notes.batches)
             if has_validated and self._plan.cuts_validation:
                 self._plan = dataclasses.replace(self._plan, cuts_validation=False)
@@ -145,9 +145,11 @@ class Rehearser:
                 pool.call(lambda replica: replica.stage.end_iteration())
                 if run.results[-1].get("done") or run.results[-1]["diverged"]:
                     break
+        if isinstance(run.error, ReplicaMemoryError):
+            pool.expect_loss()
         pool.form(grow=False)
-        run.ranks = pool.call(lambda replica: replica.end_rehearsal())
-        if run.notes.is_cut_off:
+        run.ranks = [*filter(None, pool.call(lambda replica: replica.end_rehearsal()))]
+        if run.ranks and run.notes.is_cut_off:
             run.error = None
         return run
 

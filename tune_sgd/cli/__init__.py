@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Sequence
 
 from tune_sgd import __version__
-from tune_sgd.cli import check, export, report, run
+from tune_sgd.cli import add, check, export, report, run, status, stop
 from tune_sgd.errors import TuneSGDError
 
-_COMMANDS = {"run": run, "check": check, "report": report, "export": export}
+_COMMANDS = (run, check, status, stop, add, report, export)
 _INTERRUPTED = 130
 
 
@@ -33,10 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("tune-sgd", description="Run a sweep, or study its folder.")
+    parser = argparse.ArgumentParser("tune-sgd", description="Run, steer or study a sweep.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(main=module.main)

@@ -106,7 +106,7 @@ def _refuse_misspelt_range(word: str) -> None:
 
 
 def _parameter(word: str, kind: str, items: list[str]) -> dict[str, Any]:
-    values = [_value(each) for each in items]
+    values = [value_of(each) for each in items]
     if kind in ("choice", "grid") and "" not in items:
         return {"values": values}
     if len(values) != 2 or any(isinstance(each, str) for each in values):
@@ -119,7 +119,7 @@ def _parameter(word: str, kind: str, items: list[str]) -> dict[str, Any]:
     return {"distribution": _DISTRIBUTIONS[kind], "min": values[0], "max": highest}
 
 
-def _value(text: str) -> Any:
+def value_of(text: str) -> Any:
     if _NUMBER.fullmatch(text):
         return int(text) if text.lstrip("-+").isdigit() else float(text)
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tune_sgd import errors
+from tune_sgd.utils import memory
 
 #: "peer" and "timeout" follow from a fault on another rank. "lost": the replica itself is gone.
-Kind = Literal["code", "settings", "checkpoint", "peer", "timeout", "lost"]
+Kind = Literal["code", "settings", "checkpoint", "memory", "peer", "timeout", "lost"]
 
 _TRANSPORT = re.compile(r"PeerError|gloo/|NCCL|DistNetworkError|DistStoreError|DistBackendError")
 #: NCCL also fails by itself, as on a full /dev/shm or a wrong driver. Only these follow a peer.
@@ -49,6 +50,10 @@ class Failure:
             message = f"{self.summary} (rank {rank} on {self.host})"
             return errors.ReplicaSettingsError(message, rank, self.host, self.traceback)
         message = f"Rank {rank} on {self.host} failed: {self.summary}\n\n{self.traceback}"
+        if self.kind == "memory":
+            return errors.ReplicaMemoryError(
+                memory.explained(message), rank, self.host, self.traceback
+            )
         return errors.ReplicaError(message, rank, self.host, self.traceback)
 
 
@@ -63,6 +68,8 @@ def _kind(error: BaseException) -> Kind:
         if link is None:
             break
         text = traceback.format_exception_only(link)[0]
+        if memory.is_refused_allocation(text):
+            return "memory"
         if isinstance(link, errors.PeerError | RuntimeError) and _TRANSPORT.search(text):
             if "NCCL" in text and not _NCCL_ECHO.search(text):
                 return "code"

@@ -128,6 +128,12 @@ class Pool:
         self._lost = True
         self._break()
 
+    def end_runs(self) -> None:
+        """Frees the runs' memory without waiting. Ranks that are gone or blocked get replaced."""
+        self.expect_loss()
+        for handle in self._ranks:
+            handle.call(lambda replica: replica.end_run())
+
     def form(self, grow: bool = True) -> bool:
         """Readies the replicas for a call. Returns whether they changed, and so lost their run.
 

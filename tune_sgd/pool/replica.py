@@ -24,6 +24,7 @@ from tune_sgd.pool.ranks import Locations, ReplicaLocation, visible_gpus
 from tune_sgd.pool.spool import InSpool, Spool
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.training.trackers import TrackerRuns
+from tune_sgd.utils import tracker_runs
 from tune_sgd.utils.files import SeenFile
 from tune_sgd.utils.serialization import Serialized
 
@@ -147,6 +148,8 @@ class Replica:
         self.end_run()
         self._switches.restore(spec.switches.load() if spec.switches else None)
         self._trackers = TrackerRuns()
+        if spec.rehearsal is None and spec.settings.trains_in_replica:
+            tracker_runs.continue_run(spec.trial.run_id(self.runner.comm.rank))
         is_sharded = spec.is_sharded and self.runner.comm.size > 1
         if is_sharded != self._was_sharded:
             keep_freed_memory(is_sharded)
@@ -171,7 +174,9 @@ class Replica:
         self._trackers = None
         self.runner = self._runner_class(self._comm)
 
-    def end_rehearsal(self) -> Notes:
+    def end_rehearsal(self) -> Notes | None:
+        if not hasattr(self, "stage"):
+            return None  # It has replaced a replica that the kernel killed.
         notes = self.stage.notes()
         self.end_run()
         self.stage.end()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from tune_sgd.errors import CheckpointError, ReplicaLostError, TuneSGDError
+from tune_sgd.errors import CheckpointError, ReplicaLostError, ReplicaMemoryError, TuneSGDError
 from tune_sgd.pool import transfer
 from tune_sgd.pool.pool import Pool
 from tune_sgd.pool.recovery import Event, Recovery, Response, State
@@ -40,6 +40,8 @@ class Session(Generic[RunnerT]):
         self.restarts = 0
         self._setup_s = 0.0
         self._recovery = Recovery()
+        #: What has ended the run, though the replicas stay for the next trial.
+        self._memory_error: ReplicaMemoryError | None = None
 
     @property
     def is_closed(self) -> bool:
@@ -165,6 +167,7 @@ class Session(Generic[RunnerT]):
         self.pool.launcher.settings = self.pool.settings
         self.pool = Pool(self.pool.launcher, self.spec)
         self._recovery = Recovery(snapshot)
+        self._memory_error = None
         self.restarts += 1
 
     def close(self, force: bool = False, cause: str = "shutdown()") -> None:
@@ -185,6 +188,8 @@ class Session(Generic[RunnerT]):
                 f"These replicas were ended by {self._closed_by}. Create a new trainer, and "
                 "restore a checkpoint to go on."
             )
+        if self._memory_error is not None:
+            raise self._memory_error
         left = self.pool.settings.max_retries if retries is None else retries
         while True:
             started = False
@@ -193,6 +198,10 @@ class Session(Generic[RunnerT]):
                 started = True
                 return action()
             except BaseException as error:
+                if isinstance(error, ReplicaMemoryError) and self.spec.trial.id:
+                    self._memory_error = error
+                    self.pool.end_runs()
+                    raise
                 if not self._recover(error, self._recovery.respond(error, left, started, fatal)):
                     raise
                 left -= 1

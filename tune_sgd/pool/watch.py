@@ -1,5 +1,6 @@
 """Waiting for a call on every rank, and finding the rank that is to blame when it fails."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from tune_sgd.errors import ReplicaLostError, ReplicaStuckError, TuneSGDError
 from tune_sgd.pool.calls import record
 from tune_sgd.pool.failure import Failure
 from tune_sgd.pool.launchers.base import Launcher, ReplicaHandle, Reply
+from tune_sgd.utils import memory
 
 #: How long a rank may stay blocked after another has failed.
 GRACE_S = 5.0
@@ -38,6 +40,7 @@ class Watch:
 
         NCCL `has_watchdog`, which ends a rank that has waited `patience_s` for another.
         """
+        kills = memory.KernelKills()
         pending = {reply: rank for rank, reply in enumerate(replies)}
         values: dict[int, Any] = {}
         failures: dict[int, Failure] = {}
@@ -48,6 +51,9 @@ class Watch:
             value = self.launcher.result(ready[0])
             if isinstance(value, Failure):
                 self.on_trouble()
+                if memory.may_be_kill(value.summary, value.kind == "lost") and kills.has_risen():
+                    summary = f"{value.summary} The kernel has killed a process for memory."
+                    value = dataclasses.replace(value, kind="memory", summary=summary)
                 if value.kind == "lost":
                     suspects = self._suspects(pending) if time.monotonic() >= watchdog_due else ""
                     raise lost(rank, self.ranks[rank], f"died. {value.summary}{suspects}")

@@ -53,6 +53,7 @@ def launch_for(
         comm.rank,
         derive_seed(spec.seed, comm.rank),
         port,
+        spec.trial.run_id(comm.rank),
     )
 
 

@@ -22,6 +22,7 @@ from tune_sgd.script import reporting, taps
 from tune_sgd.script.command import python_arguments
 from tune_sgd.script.messages import PrintedMetrics
 from tune_sgd.script.mirror import Mirror
+from tune_sgd.utils import tracker_runs
 
 #: Makes the script print where it stands.
 STACK_SIGNAL = signal.SIGUSR2
@@ -42,6 +43,8 @@ class Launch:
     seed: int
     #: The port on which the replicas hold a store for the script's process group, as torchrun does.
     port: int
+    #: The name of its run in wandb or MLflow.
+    run_id: str
 
 
 def run(launch: Launch, output: int, answers: int) -> None:
@@ -59,6 +62,7 @@ def run(launch: Launch, output: int, answers: int) -> None:
     reporter = reporting.Reporter(output, answers, launch.awaited, not launch.rank)
     reporting.current = reporter
     taps.install(reporter, PrintedMetrics(launch.patterns), launch.config)
+    tracker_runs.continue_run(launch.run_id)
     register_optimizer_step_pre_hook(reporter.before_update)
     _watch_joining(reporter, launch.port)
     faulthandler.register(STACK_SIGNAL, output)

@@ -23,12 +23,15 @@ from tune_sgd.script.rows import Rows, has_diverged
 from tune_sgd.script.settings import FAILURE, ScriptSettings
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.training.results import Moment, Result, ResultBuilder, Work, facts
+from tune_sgd.utils import memory
 from tune_sgd.utils.metrics import NO_METRIC, NOTHING_NEW
 
 #: How often the ranks tell each other of their scripts, while there is no result.
 _TICK_S = 0.1
 #: How long the rank that failed first may take to end, and a script to print its stack.
 _SETTLE_S = 1.0
+#: The error that has ended a script is among so many lines. An earlier one was survived.
+_LAST_LINES = 8
 
 
 class _Status(NamedTuple):
@@ -115,6 +118,7 @@ class ScriptRunner(Runner[ScriptSettings]):
         if script is None:
             return self._last | {"done": True, NOTHING_NEW: True}
         asked_at = time.monotonic()
+        self._kills = memory.KernelKills()
         while True:
             self._listen(script)
             ranks = self.comm.gather(self._status(script, asked_at))
@@ -211,7 +215,12 @@ class ScriptRunner(Runner[ScriptSettings]):
         time.sleep(_SETTLE_S * (self.comm.size > 1 or not failed))
         own = script.facts.get("status"), script.facts.get("failed_at")
         tail = f"The end of {script.log}:\n\n{script.tail()}"
-        status, times, tails = zip(*self.comm.gather((*own, tail)), strict=True)
+        last_lines = "\n".join(tail.splitlines()[-_LAST_LINES:])
+        is_killed = memory.may_be_kill(last_lines, own[0] == -signal.SIGKILL)
+        is_full = memory.is_refused_allocation(last_lines) or (
+            is_killed and self._kills.has_risen()
+        )
+        status, times, tails, full = zip(*self.comm.gather((*own, tail, is_full)), strict=True)
         self.tear_down()
         if not failed:
             running = [n for n, rank in enumerate(ranks) if not rank.has_ended]
@@ -225,7 +234,8 @@ class ScriptRunner(Runner[ScriptSettings]):
         quiet = [rank for rank, code in enumerate(status) if code and times[rank] is None]
         rank = quiet[0] if quiet else min(raised, key=times.__getitem__, default=failed[0])
         where = f" on rank {rank}" * (self.comm.size > 1)
-        return {FAILURE: f"The script {_how_it_ended(status[rank])}{where}. {tails[rank]}"}
+        message = f"The script {_how_it_ended(status[rank])}{where}. {tails[rank]}"
+        return {FAILURE: memory.explained(message) if full[rank] else message}
 
 
 def _how_it_ended(status: int | None) -> str:

@@ -5,19 +5,18 @@ import importlib
 import io
 import sys
 from collections.abc import Callable, Mapping
-from importlib.machinery import SourceFileLoader
-from types import ModuleType
 from typing import Any
 
 from tune_sgd.script.messages import PrintedMetrics
 from tune_sgd.script.reporting import Reporter
+from tune_sgd.utils.wrapping import when_imported
 
 
 def install(reporter: Reporter, printed: PrintedMetrics, config: Mapping[str, Any]) -> None:
     """For the rest of this process. A library is tapped as the script imports it."""
     sys.stdout = sys.__stdout__ = _Stream(1, reporter, printed)  # type: ignore[misc]
     sys.stderr = sys.__stderr__ = _Stream(2, reporter, printed)  # type: ignore[misc]
-    taps: dict[str, Callable[[Any, Reporter], None]] = {
+    taps: dict[str, Callable[..., None]] = {
         "wandb": functools.partial(_tap_wandb, config=config),
         "torch.utils.tensorboard.writer": _tap_tensorboard,
         "tensorboardX.writer": _tap_tensorboard,
@@ -25,14 +24,8 @@ def install(reporter: Reporter, printed: PrintedMetrics, config: Mapping[str, An
         "lightning.fabric.loggers.csv_logs": _tap_lightning,
         "lightning_fabric.loggers.csv_logs": _tap_lightning,
     }
-    execute = SourceFileLoader.exec_module
-
-    def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
-        execute(loader, module)
-        if module.__name__ in taps:
-            taps[module.__name__](module, reporter)
-
-    SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
+    for name, tap in taps.items():
+        when_imported(name, functools.partial(tap, reporter=reporter))
 
 
 class _Stream(io.TextIOWrapper):

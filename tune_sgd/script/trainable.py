@@ -10,7 +10,7 @@ from typing import Any
 from tune_sgd.checks.findings import Finding, refuse
 from tune_sgd.checks.running import ALL
 from tune_sgd.checks.search import Search
-from tune_sgd.errors import ReplicaError, SettingsError
+from tune_sgd.errors import OUT_OF_MEMORY, ReplicaError, ReplicaMemoryError, SettingsError
 from tune_sgd.patches.tune.searches import Searched
 from tune_sgd.pool.session import Session
 from tune_sgd.script import command, sources
@@ -119,5 +119,6 @@ def as_trainable(
 def _unless_failed(result: dict[str, Any]) -> dict[str, Any]:
     """The runner returns a script's failure, so that the error has none of our own frames."""
     if FAILURE in result:
-        raise ReplicaError(result[FAILURE])
+        is_full = result[FAILURE].startswith(OUT_OF_MEMORY)
+        raise (ReplicaMemoryError if is_full else ReplicaError)(result[FAILURE])
     return result

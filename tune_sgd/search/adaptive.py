@@ -146,6 +146,10 @@ class AdaptiveSearch:
         elif not trial.is_over and trial.done != self._standings.most:
             self._standings.close(trial, by_itself=True)
 
+    def stop(self, trial_id: str) -> None:
+        """Gives a trial no further job, whatever its scores."""
+        self._standings.close(self._trial(trial_id))
+
     def restore(
         self,
         trial_id: str,
@@ -161,7 +165,12 @@ class AdaptiveSearch:
         standings = self._standings
         standings.can_pause &= can_pause
         self._initial = [given for given in self._initial if not covers(config, given)]
-        trial = self._add(trial_id, config, self._space.point_of(config, self._rng()))
+        point = self._space.point_of(config, self._rng())
+        # The space may have changed since, and the point then stands for another config.
+        is_placed = self._space.has_place_for(config)
+        is_exact = is_placed and covers(config, self._space.config_at(point, self._rng()))
+        trial = self._add(trial_id, config, point, is_taken=is_exact)
+        trial.informs_model = is_placed
         standings.stops[trial] = sys.maxsize
         for iteration, value in enumerate(values, 1):
             self.tell(trial_id, iteration, value)
@@ -242,16 +251,20 @@ class AdaptiveSearch:
         scores = {
             trial: math.inf if trial.has_failed else trial.forecast(end)
             for trial in self._trials.values()
-            if trial.has_failed
-            or len(trial.scores) > lowest
-            or (trial.is_over and not trial.scores)
+            if trial.informs_model
+            and (
+                trial.has_failed
+                or len(trial.scores) > lowest
+                or (trial.is_over and not trial.scores)
+            )
         }
         return scores if len(scores) >= _LEAST_SCORES[lowest] else {}
 
-    def _add(self, name: str, config: Config, point: np.ndarray) -> Trial:
+    def _add(self, name: str, config: Config, point: np.ndarray, is_taken: bool = True) -> Trial:
         if name in self._trials:
             raise SettingsError(f"The search already has a trial {name!r}. Give another id.")
-        self._sampler.take(point)
+        if is_taken:
+            self._sampler.take(point)
         self._trials[name] = Trial(name, config, point)
         return self._trials[name]
 

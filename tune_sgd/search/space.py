@@ -65,6 +65,13 @@ class Space:
         self._locate(self._tree, config, point)
         return self.snapped(point[None])[0]  # type: ignore[no-any-return]
 
+    def has_place_for(self, config: Mapping[str, Any]) -> bool:
+        """False if the config has none of a choice's options, so that its place there is drawn."""
+        point = np.full(len(self.dimensions), math.nan)
+        self._locate(self._tree, config, point)
+        always = [column for each, column in self.dimensions.items() if not self._conditions[each]]
+        return not np.isnan(point[always]).any()
+
     def _parsed(self, node: Any, conditions: tuple[tuple[Choice, int], ...]) -> Any:
         """The space with a dimension in place of each distribution."""
         if isinstance(node, Mapping) and "grid_search" in node:

@@ -26,6 +26,8 @@ class Trial:
     #: Whether it passes the first rung unjudged, and then goes by its curve's course.
     is_probe: bool = False
     is_initial: bool = False
+    #: False for one with a choice that the space no longer has.
+    informs_model: bool = True
     has_failed: bool = False
     is_over: bool = False
 

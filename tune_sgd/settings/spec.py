@@ -26,6 +26,13 @@ class TrialInfo:
     #: Set by `sweep`: whether to note the files that are read, and if it has `force_resume`.
     notes_files: bool = False
     accepts_other_data: bool = False
+    #: Two sweeps with the same seed have the same trial ids, but not the same id of their own.
+    sweep_id: str = ""
+
+    def run_id(self, rank: int) -> str:
+        """For the run that a rank begins in wandb or MLflow. Empty outside a trial of Tune's."""
+        is_trial = self.id not in ("", "check", "default")
+        return f"{self.id}_{self.sweep_id}_rank{rank}" if is_trial else ""
 
 
 @dataclass(frozen=True, kw_only=True)

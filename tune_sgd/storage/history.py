@@ -1,4 +1,4 @@
-"""The format of the history that each trial keeps in its own folder. docs/analysis.rst has it."""
+"""The format of the history that each trial keeps in its own folder. docs/formats.rst has it."""
 
 import enum
 import os

@@ -57,6 +57,11 @@ class HistoryWriter:
         except (OSError, ValueError):
             self._origin = None
 
+    @property
+    def has_inherited(self) -> bool:
+        """Whether it was restored from another trial, by `tune-sgd add --from`."""
+        return "inherited" in (self._origin or {})
+
     def mark(self, checkpoint_dir: str) -> None:
         """Notes in a checkpoint's folder which result its weights gave."""
         Path(checkpoint_dir, history.ORIGIN_FILE).write_text(json.dumps(self._origin))

@@ -18,13 +18,13 @@ class _Place(NamedTuple):
     number: int
 
 
-def rewind(folder: Path, checkpoint: str | None) -> None:
+def rewind(folder: Path, checkpoint: str | None, has_own_rows: bool = True) -> None:
     """Drops the later checkpoints and rows. A history that never names `checkpoint` stays whole."""
     for later in folder.glob("checkpoint_*"):
         if later.name > (checkpoint or ""):
             remove_checkpoint(later)
     paths = [path for path in folder.glob("*") if history.FILE_NAME.fullmatch(path.name)]
-    if checkpoint is None:
+    if checkpoint is None or not has_own_rows:
         for path in paths:
             path.unlink()
         return

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import filelock
 
 from tune_sgd.errors import SettingsError, TuneSGDError, warn
-from tune_sgd.storage import ledger, rewinding
+from tune_sgd.storage import history, ledger, rewinding
 from tune_sgd.storage.folder import SNAPSHOT_PREFIX
 from tune_sgd.storage.ledger import Event, Ledger, TrialRecord
 from tune_sgd.storage.own_files import TuneFiles
@@ -64,13 +65,22 @@ class Store:
         self._file.unlink(missing_ok=True)
         self.ledger = Ledger()
 
+    def inherit(self, checkpoint: Path, trial_id: str) -> None:
+        """Gives a new trial a copy of another's checkpoint, since that one may soon be pruned."""
+        copy = self.path / trial_id / ledger.INHERITED
+        shutil.copytree(checkpoint, copy, dirs_exist_ok=True)
+        origin = json.loads((copy / history.ORIGIN_FILE).read_bytes())
+        (copy / history.ORIGIN_FILE).write_text(json.dumps(origin and origin | {"inherited": True}))
+        sync(*copy.rglob("*"), copy, copy.parent)
+
     def searcher_file(self, trials: int) -> Path:
         """The file with the searcher as it was after this many trials."""
         return self.path / f"searcher-{trials}.pkl"
 
     def rewind(self, trial: TrialRecord) -> None:
         """Drops a trial's rows after its last checkpoint, since it will report them again."""
-        rewinding.rewind(self.path / trial.id, trial.checkpoint)
+        has_own_rows = not trial.inherited or trial.checkpoint != ledger.INHERITED
+        rewinding.rewind(self.path / trial.id, trial.checkpoint, has_own_rows)
 
     def _write(self, record: Event) -> None:
         """Appends, or writes the file anew where that fails, as on a mounted object store."""
@@ -110,7 +120,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Store]:
     except filelock.Timeout:
         raise TuneSGDError(
             f"Another sweep is running in {folder}. Wait for it, or give another path. "
-            "`tune-sgd report --watch` follows it."
+            "`tune-sgd status` shows how it stands."
         ) from None
     except OSError as error:
         if error.errno not in _NO_LOCKS:

@@ -91,10 +91,11 @@ class AdaptiveStudy(Study):
     def _usual_end(self, trial: TrialRecord) -> End:
         return "paused" if self.search.is_paused(trial.id) else "stopped"
 
-    def _stop_trial(self, trial_id: str) -> None:
-        super()._stop_trial(trial_id)
-        if self._dormant.pop(trial_id, None):
-            self.search.end(trial_id)
+    def _stop_trial(self, trial: TrialRecord) -> None:
+        super()._stop_trial(trial)
+        self._dormant.pop(trial.id, None)
+        if trial.id in self.search:
+            self.search.stop(trial.id)
 
     def _heed_ends(self) -> None:
         """Frees the checkpoints of hopeless trials, and ends a search that has no more use."""

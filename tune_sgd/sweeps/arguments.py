@@ -47,6 +47,7 @@ class Plan:
     keep: int | Literal["auto"] | None = "auto"
     max_concurrent_trials: int | None = None
     force_resume: bool = False
+    retries_failed: bool = False
     max_trials: int | None = None
     target: float | None = None
     initial: Sequence[dict[str, Any]] = ()
@@ -61,8 +62,10 @@ class Plan:
             return False
         return score <= self.target if self.mode == "min" else score >= self.target
 
-    def is_at_limit(self, iteration: int) -> bool:
-        return self.max_iterations is not None and iteration >= self.max_iterations
+    def is_at_limit(self, iteration: int, inherited: int = 0) -> bool:
+        """A trial that starts from one which is at the limit may train as long again."""
+        most = self.max_iterations
+        return most is not None and iteration >= most * (1 + inherited // most)
 
 
 def checked_trainable(trainable: object) -> type[PoolTrainable]:

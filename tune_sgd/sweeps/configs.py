@@ -5,7 +5,6 @@ import contextlib
 import copy
 import functools
 import itertools
-import json
 import pickle
 import sys
 from collections.abc import Iterator
@@ -26,9 +25,11 @@ from tune_sgd.storage import history
 from tune_sgd.storage.ledger import Ledger, TrialRecord
 from tune_sgd.storage.store import Store
 from tune_sgd.sweeps.arguments import Plan
+from tune_sgd.sweeps.changed_space import EarlierDraws, text_of
 from tune_sgd.sweeps.identity import is_random
+from tune_sgd.utils.configs import overlaid
 from tune_sgd.utils.files import replacing
-from tune_sgd.utils.metrics import score_of
+from tune_sgd.utils.metrics import score_of, worst_value
 from tune_sgd.utils.seeding import derive_seed
 
 _MOST_DRAWS = 100
@@ -49,12 +50,8 @@ class Configs:
 
     @functools.cached_property
     def total(self) -> int:
-        """How many to draw. An initial config takes the place of a sample, but of no grid."""
-        plan = self._plan
-        initial = sum(trial.is_initial for trial in self._store.ledger.trials.values())
-        grid_size = len(self._sample(0)) if self.searcher is None else 1
-        wanted = plan.num_samples * grid_size - initial * (grid_size == 1)
-        return min(wanted, (plan.max_trials or sys.maxsize) - initial)
+        """How many to draw, in all calls together."""
+        return self._less_initial(self._plan.num_samples * self._grid_size)
 
     def initial(self) -> Iterator[Config]:
         """The configs that the user has given, and with which no trial has begun."""
@@ -78,9 +75,26 @@ class Configs:
         if self.searcher is not None:
             self.searcher.on_trial_result(trial_id, result)
 
-    def tell_end(self, trial_id: str, result: dict[str, Any] | None, has_failed: bool) -> None:
+    def tell_end(self, trial: TrialRecord, result: dict[str, Any] | None) -> None:
+        """Most searchers learn nothing from an error, so a lack of memory gets the worst score."""
         if self.searcher is not None:
-            self.searcher.on_trial_complete(trial_id, result=result, error=has_failed)
+            has_failed = trial.end == "failed" and not trial.ran_out_of_memory
+            result = self._worst_result(trial) if trial.ran_out_of_memory else result
+            self.searcher.on_trial_complete(trial.id, result=result, error=has_failed)
+
+    def _worst_result(self, trial: TrialRecord) -> dict[str, Any]:
+        worst = worst_value(self._plan.metric, self._plan.mode)
+        return {"training_iteration": trial.iteration + 1, self._plan.metric: worst}
+
+    @functools.cached_property
+    def _grid_size(self) -> int:
+        return len(self._sample(0)) if self.searcher is None else 1
+
+    def _less_initial(self, count: int) -> int:
+        """An initial config takes the place of a sample, but of no grid."""
+        initial = sum(trial.is_initial for trial in self._store.ledger.trials.values())
+        wanted = count - initial * (self._grid_size == 1)
+        return min(wanted, (self._plan.max_trials or sys.maxsize) - initial)
 
     @functools.cached_property
     def _left(self) -> Iterator[Config]:
@@ -88,12 +102,14 @@ class Configs:
         return itertools.islice(self._all(), self._store.ledger.drawn, None)
 
     def _all(self) -> Iterator[Config]:
-        seen = set()
+        return self._samples(0, set())
+
+    def _samples(self, first: int, seen: set[str]) -> Iterator[Config]:
         draws = _MOST_DRAWS if is_random(self._plan.space) else 1
-        for sample in range(self._plan.num_samples):
+        for sample in range(first, self._plan.num_samples):
             for draw in range(draws):
                 configs = self._sample(sample, draw)
-                key = json.dumps(history.encode(configs[:1]))
+                key = text_of(configs[0])
                 if key not in seen:
                     break
             else:
@@ -104,6 +120,28 @@ class Configs:
     def _sample(self, *number: int | str) -> list[Config]:
         seed = derive_seed("configs", self._plan.seed, *number)
         return list(variants(self._plan.space, seed))
+
+
+class RedrawnConfigs(Configs):
+    """Random search after the space has changed, when the seed no longer tells what has run."""
+
+    def __init__(self, plan: Plan, store: Store) -> None:
+        super().__init__(plan, store)
+        self._late_points = points_to_evaluate(plan.search)
+        trials = [e for e in store.ledger.events if e["event"] == "trial" and "added" not in e]
+        self._earlier = EarlierDraws(plan.space, [_unpickled(each["pickled"]) for each in trials])
+
+    @functools.cached_property
+    def total(self) -> int:
+        earlier = self._earlier
+        new = max(0, self._plan.num_samples - earlier.samples) * self._grid_size
+        return self._less_initial(len(earlier.configs) + len(earlier.missing) + new)
+
+    @functools.cached_property
+    def _left(self) -> Iterator[Config]:
+        earlier = self._earlier
+        yield from earlier.missing
+        yield from self._samples(earlier.samples, set(map(text_of, earlier.configs)))
 
 
 class GeneratedConfigs(Configs):
@@ -141,13 +179,13 @@ class SearchedConfigs(Configs):
     def __init__(self, plan: Plan, store: Store, searcher: Searcher) -> None:
         self.searcher = searcher
         super().__init__(plan, store)
-        if store.ledger.drawn:
+        if store.ledger.drawn > store.ledger.drawn_earlier:
             self._restore()
         else:
             self._begin()
 
     def next(self, trial_id: str) -> Config | None:
-        self._tell_initial()
+        self._tell_others()
         suggested: Any = self.searcher.suggest(trial_id)
         if suggested == Searcher.FINISHED:
             raise StopIteration
@@ -160,12 +198,22 @@ class SearchedConfigs(Configs):
         self._store.searcher_file(count - 1).unlink(missing_ok=True)
         return merge_dicts(self._plan.space, suggested)
 
-    def _tell_initial(self) -> None:
-        """A searcher learns from the initial configs if it can take points that it did not draw."""
+    def completed(self, config: Config) -> Config:
+        """The searcher may have keys that the space lacks. They are as in the first trial."""
+        trials = [trial for trial in self._store.ledger.trials.values() if not trial.is_added]
+        first = config_of(trials[0]) if trials else {}
+        own = {key: value for key, value in first.items() if key not in self._plan.space}
+        return overlaid(own, super().completed(config))  # type: ignore[no-any-return]
+
+    def _tell_others(self) -> None:
+        """A searcher learns from trials that it did not draw, if it can take such points."""
         told = vars(self.searcher).setdefault("tune_sgd_told", set())
         for trial in self._store.ledger.trials.values():
-            score = score_of(trial.result, self._plan.metric)
-            if trial.is_initial and trial.end and score is not None and trial.id not in told:
+            is_other = trial.is_of_earlier_space or trial.is_added
+            if not (is_other and trial.end) or trial.inherited or trial.id in told:
+                continue
+            result = self._worst_result(trial) if trial.ran_out_of_memory else trial.result
+            if (score := score_of(result, self._plan.metric)) is not None:
                 told.add(trial.id)
                 searched = flatten_dict(self._plan.space)
                 values = flatten_dict(config_of(trial)).items()
@@ -175,7 +223,7 @@ class SearchedConfigs(Configs):
 
     def _begin(self) -> None:
         for file in self._store.path.glob("searcher-*.pkl"):
-            if file.stem.removeprefix("searcher-").isdigit():
+            if file.stem.removeprefix("searcher-").isdigit() and not self._store.ledger.drawn:
                 raise SettingsError(
                     f"sweep would store its searcher as {file}, which is there already. Move that "
                     "file, or give another path."
@@ -213,10 +261,8 @@ class SearchedConfigs(Configs):
             replay.apply(event)
             if trial is None or not is_news:
                 continue
-            if trial.end == "failed":
-                self.tell_end(trial.id, None, has_failed=True)
-            elif trial.end is not None:
-                self.tell_end(trial.id, trial.result or None, has_failed=False)
+            if trial.end is not None:
+                self.tell_end(trial, None if trial.end == "failed" else trial.result or None)
             elif event["event"] == "saved":
                 self.tell_result(trial.id, trial.result)
 
@@ -224,6 +270,8 @@ class SearchedConfigs(Configs):
 def configs_for(plan: Plan, store: Store) -> Configs:
     if isinstance(plan.search, Searcher):
         return SearchedConfigs(plan, store, plan.search)
+    if store.ledger.drawn_earlier:
+        return RedrawnConfigs(plan, store)
     return Configs(plan, store) if plan.search is None else GeneratedConfigs(plan, store)
 
 

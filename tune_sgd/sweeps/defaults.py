@@ -39,6 +39,7 @@ def with_defaults(
     max_iterations: int | None,
     force_resume: bool = False,
     run_key: str | None = None,
+    sweep_id: str = "",
 ) -> type[PoolTrainable]:
     """A subclass with the settings that `sweep` prefers, and with the sweep's goal."""
     # Before the run makes its staging folder, also for a trainable that `as_trainable` never saw.
@@ -50,7 +51,7 @@ def with_defaults(
     bound = SettingsSource(trainable._settings_class, values)
     goal = goal_of_sweep(scheduler, metric, mode, max_iterations)._replace(run_key=run_key)
     attributes = {"_bound": bound, "_bound_goal": goal, "__module__": __name__}
-    attributes["_is_forced"] = force_resume
+    attributes |= {"_is_forced": force_resume, "_sweep_id": sweep_id}
     # Tune registers a class by its name, so a sweep with another goal must not share it.
     name = f"{trainable.__name__}_{zlib.crc32(repr((goal, force_resume)).encode()):08x}"
     return type(name, (trainable, _FailsAtFirstCall), attributes)

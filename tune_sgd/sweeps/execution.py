@@ -12,13 +12,14 @@ from typing import Any
 
 import ray
 from ray import tune
-from ray.tune.schedulers import ResourceChangingScheduler
+from ray.tune.schedulers import FIFOScheduler, ResourceChangingScheduler
 
 from tune_sgd.analysis.experiment import load_experiment
 from tune_sgd.errors import SettingsError
 from tune_sgd.patches.tune.interrupts import ending_cleanly
 from tune_sgd.patches.tune.searches import searched_in
 from tune_sgd.pool.start_ray import init
+from tune_sgd.storage.heartbeat import Heartbeat
 from tune_sgd.sweeps.adaptive_study import AdaptiveStudy
 from tune_sgd.sweeps.arguments import unknown_metric
 from tune_sgd.sweeps.budget_progress import BudgetProgress
@@ -27,8 +28,10 @@ from tune_sgd.sweeps.progress import Progress
 from tune_sgd.sweeps.queue import TrialQueue
 from tune_sgd.sweeps.recorder import Limit, Recorder
 from tune_sgd.sweeps.study import Study
+from tune_sgd.sweeps.tracker_callbacks import keep_runs_whole
 from tune_sgd.trial.loggers import loggers
 from tune_sgd.utils.metrics import NO_METRIC
+from tune_sgd.utils.wrapping import wrapped
 
 #: What Tune logs that the sweep says in its own words, or that is not true of it.
 _TUNES_NOTES = (
@@ -55,15 +58,23 @@ def run(
     shows_progress: bool,
 ) -> BaseException | None:
     """Returns the first trial's error, if one has failed."""
-    _start_ray()
-    bar = _progress(study, time_budget_s, shows_progress)
-    bar.show_best(study.retention.best)
-    queue = TrialQueue(study)
-    recorder = Recorder(study, queue.live, bar)
-    with contextlib.closing(bar):
+    with contextlib.ExitStack() as stack:
+        heartbeat = stack.enter_context(contextlib.closing(Heartbeat(study.path)))
+        _start_ray()
+        bar = stack.enter_context(
+            contextlib.closing(_progress(study, time_budget_s, shows_progress))
+        )
+        bar.show_best(study.retention.best)
+        queue = TrialQueue(study)
+        recorder = Recorder(study, queue.live, bar, heartbeat)
+        scheduler = study.plan.scheduler or FIFOScheduler()
+        stack.enter_context(wrapped(scheduler, "choose_trial_to_run", queue.choose_trial))
+        for callback in callbacks:
+            keep_runs_whole(callback, study.ledger.id, stack)
         _run(
             study,
             recorder,
+            scheduler=scheduler,
             search_alg=queue,
             stop=Limit(study, queue.live),
             callbacks=[recorder, *loggers(), *callbacks],
@@ -95,6 +106,7 @@ def _run(study: Study, recorder: Recorder, **options: Any) -> None:
         plan.max_iterations,
         plan.force_resume,
         run_key,
+        study.ledger.id,
     )
     deadline = time.monotonic() + (options["time_budget_s"] or math.inf)
     try:
@@ -103,7 +115,6 @@ def _run(study: Study, recorder: Recorder, **options: Any) -> None:
                 bound,
                 name=study.path.name,
                 storage_path=str(study.path.parent),
-                scheduler=plan.scheduler,
                 reuse_actors=not isinstance(plan.scheduler, ResourceChangingScheduler),
                 raise_on_failed_trial=False,
                 verbose=0,

@@ -132,6 +132,7 @@ def sweep(
         if seed is None:
             is_resumed = store.ledger.has_results
             seed = store.ledger.about["arguments"]["seed"] if is_resumed else secrets.randbits(31)
+        drawn = store.ledger.drawn * store.ledger.has_results
         if is_adaptive:
             search = None
             scheduler = AdaptiveScheduler(
@@ -153,7 +154,8 @@ def sweep(
             num_samples=num_samples,
             max_iterations=max_iterations,
             scheduler=scheduler,
-            search=arguments.checked_search(search, seed),
+            # A searcher that begins anew, in a changed space, must not repeat its first draws.
+            search=arguments.checked_search(search, seed + drawn),
             keep=keep,
             max_concurrent_trials=at_once,
             force_resume=force_resume,
@@ -170,5 +172,5 @@ def sweep(
         study.close()
         experiment = load_experiment(store.path)
         experiment._whole_config = lambda trial_id: config_of(store.ledger.trials[trial_id])
-        ending.finish(experiment, store, has_work, first_error)
+        ending.finish(experiment, study, has_work, first_error)
         return experiment

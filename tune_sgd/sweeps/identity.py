@@ -11,6 +11,7 @@ from ray.tune.search.sample import Categorical, Domain, Function
 
 from tune_sgd.errors import SettingsError
 from tune_sgd.search.distributions import ByQuantile
+from tune_sgd.search.edges import edges_of
 from tune_sgd.storage import history
 from tune_sgd.storage.ledger import Ledger
 from tune_sgd.sweeps.arguments import Plan
@@ -19,6 +20,8 @@ from tune_sgd.utils.read_files import RECORD_FILE, checksum_of
 
 #: Finds the checksums in the text of a value of the space.
 _SAMPLER = re.compile(r"(?<=sample_from\(function )([^)]+)")
+#: The text of a value that is searched. A constant's is JSON, with any words in quotes.
+_RANGE = re.compile(r'[^"]*\w\(')
 
 
 def about(plan: Plan) -> dict[str, Any]:
@@ -34,23 +37,28 @@ def about(plan: Plan) -> dict[str, Any]:
     return {
         "arguments": arguments,
         "space": {key: _described(value) for key, value in values.items()},
+        "edges": {key: edges for key, value in values.items() if (edges := edges_of(value))},
         "trainable": {"kind": trainable._settings_class.__name__, **trainable._checksums, **code},
     }
 
 
 def check_same(old: Mapping[str, Any], new: Mapping[str, Any], force: bool, path: Path) -> None:
+    """Other ranges or choices for the same keys make no other sweep."""
+    moved = changed_keys(old, new)
     differences = [
         f"{key} was {old[part].get(key, 'absent')}, and is now {new[part].get(key, 'absent')}"
         for part in ("arguments", "space")
         for key in {**old[part], **new[part]}
         if _texts_differ(str(old[part].get(key)), str(new[part].get(key)))
+        and (part != "space" or key not in moved)
     ]
     if differences:
         raise SettingsError(
             f"{path} holds another sweep: {'; '.join(differences)}. Nothing was changed. Give a "
             "new path, or call it as before."
         )
-    changed = _changed_parts(old["trainable"], new["trainable"])
+    other_options = {f"space[{key!r}]" for key in moved}
+    changed = sorted(_changed_parts(old["trainable"], new["trainable"]) - other_options)
     if changed and not force:
         raise SettingsError(
             f"The trainable is not the one that began the sweep in {path}: {', '.join(changed)} "
@@ -58,6 +66,20 @@ def check_same(old: Mapping[str, Any], new: Mapping[str, Any], force: bool, path
             "pass force_resume=True. Otherwise give a new path. Data or weights that the script "
             "draws at random change with each run, unless it seeds them."
         )
+
+
+def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
+    """The keys that are searched otherwise. One that is a constant both times is none of them."""
+    shared = old["space"].keys() & new["space"].keys()
+    texts = {key: (old["space"][key], new["space"][key]) for key in shared}
+    return {
+        key
+        for key, pair in texts.items()
+        if pair[0] != pair[1]
+        and any(map(_RANGE.match, pair))
+        and not any(text.startswith("sample_from") for text in pair)
+        and _texts_differ(*pair)
+    }
 
 
 def check_files(ledger: Ledger, force: bool, path: Path) -> dict[str, Any]:
@@ -92,11 +114,11 @@ def _texts_differ(old: str, new: str) -> bool:
     return any(map(differ, _SAMPLER.findall(old), _SAMPLER.findall(new)))
 
 
-def _changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+def _changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> set[str]:
     # The spaces are the same, but release 0.1.0 summed fewer of their values.
     unpaired = {key for key in old.keys() ^ new.keys() if not key.startswith("space[")}
     paired = {key for key in old.keys() & new.keys() if differ(old[key], new[key])}
-    return sorted(unpaired | paired)
+    return unpaired | paired
 
 
 def _options(value: Any) -> Any:

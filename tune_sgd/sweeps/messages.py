@@ -1,4 +1,4 @@
-"""What a `Study` is told: the executor's news of its trials, and the user's commands."""
+"""What a `Study` is told by the executor, about its trials."""
 
 from typing import Any, NamedTuple
 
@@ -46,21 +46,4 @@ class Ended(NamedTuple):
     error: str | None = None
 
 
-class StopTrial(NamedTuple):
-    """Ends a trial for good, after its current iteration and with that checkpoint."""
-
-    trial_id: str
-
-
-class StopSweep(NamedTuple):
-    """Ends this call once each running trial has saved an iteration. The next call goes on."""
-
-
-class AddConfig(NamedTuple):
-    """Runs a config next, beyond `num_samples`. What it leaves out is drawn from the space."""
-
-    config: dict[str, Any]
-
-
 News = Started | Reported | Judged | Saved | InUse | Ended
-Command = StopTrial | StopSweep | AddConfig

@@ -6,6 +6,7 @@ from ray import tune
 from ray.tune.search.optuna import OptunaSearch as TunesSearch
 
 from tune_sgd.search.distributions import ByQuantile
+from tune_sgd.utils.configs import leaves
 
 
 class OptunaSearch(TunesSearch):
@@ -14,6 +15,11 @@ class OptunaSearch(TunesSearch):
     def set_search_properties(self, metric: Any, mode: Any, config: Any, **spec: Any) -> bool:
         self._given = config
         return super().set_search_properties(metric, mode, _as_quantiles(config), **spec)
+
+    def add_evaluated_point(self, parameters: Any, *args: Any, **kwargs: Any) -> None:
+        if any(isinstance(each, ByQuantile) for _, each in leaves(getattr(self, "_given", {}))):
+            raise NotImplementedError("A value does not tell its quantile.")
+        super().add_evaluated_point(parameters, *args, **kwargs)
 
     def suggest(self, trial_id: str) -> Any:
         # One that an earlier release has stored has no such attribute.

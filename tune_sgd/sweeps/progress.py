@@ -11,7 +11,10 @@ from tqdm import tqdm
 from tune_sgd.storage.ledger import TrialRecord
 from tune_sgd.utils.metrics import score_of
 
-_ENDS = {"limit": "finished", "done": "finished", "stopped": "stopped early"}
+
+def _is_notebook() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", bool)()
+    return hasattr(shell, "kernel")
 
 
 class TimeLeft:
@@ -56,7 +59,8 @@ class Progress:
         self._time_left = TimeLeft()
         #: A scheduler lets the first trials run to their end, so they say little of the others.
         self._is_upper_bound = may_stop_early
-        is_terminal = getattr(sys.stderr, "isatty", bool)()
+        # A notebook redraws a line as a terminal does.
+        is_terminal = getattr(sys.stderr, "isatty", bool)() or _is_notebook()
         self._prints_lines = is_shown and not is_terminal
         self._bar = tqdm(
             total=total,
@@ -93,11 +97,7 @@ class Progress:
             self._show_error(trial.id, trial.error)
         if not self._prints_lines:
             return
-        end = (
-            "diverged"
-            if trial.result.get("diverged")
-            else _ENDS.get(trial.end or "done", trial.end)
-        )
+        end = trial.outcome or "finished"
         parts = [f"[{self._done}/{self._total}] {trial.id} {end} at iteration {trial.iteration}"]
         if (score := score_of(trial.result, self._metric)) is not None:
             parts[0] += f" with {self._metric} {score:.4g}"

@@ -1,5 +1,6 @@
 """`TrialQueue`: Tune's search algorithm under `sweep`, which asks the study for each trial."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ray.tune import CheckpointConfig
@@ -9,6 +10,9 @@ from ray.tune.search import BasicVariantGenerator, Searcher
 from tune_sgd.patches.tune import own_trials
 from tune_sgd.sweeps.messages import Ended
 from tune_sgd.sweeps.study import Study
+
+#: Fewer than Tune takes, so that it still asks for a trial when a command has added one.
+_MOST_QUEUED = 128
 
 
 class TrialQueue(BasicVariantGenerator):
@@ -40,6 +44,8 @@ class TrialQueue(BasicVariantGenerator):
 
     def next_trial(self) -> Trial | None:
         statuses = [trial.status for trial in self.live.values()]
+        if statuses.count(Trial.PENDING) >= _MOST_QUEUED and not self._study.has_added_config:
+            return None
         # Other schedulers resume a paused trial whenever they like, so it keeps its place.
         paused = statuses.count(Trial.PAUSED) * self._study.plan.is_adaptive
         job = None if self.is_finished() else self._study.ask(Trial.PENDING not in statuses, paused)
@@ -59,6 +65,15 @@ class TrialQueue(BasicVariantGenerator):
             own_trials.go_on_from(trial, job.checkpoint, job.result)
         self.live[job.trial_id] = trial
         return trial
+
+    def choose_trial(self, choose: Callable[[Any], Trial | None], controller: Any) -> Trial | None:
+        """Stands in for the scheduler's `choose_trial_to_run`, so that commands come first."""
+        records = self._study.ledger.trials
+        for name, trial in [*self.live.items()]:
+            if records[name].is_told_to_stop and trial.status in (Trial.PENDING, Trial.PAUSED):
+                own_trials.withdraw(controller, trial)
+        added = (trial for name, trial in self.live.items() if records[name].command)
+        return next((t for t in added if t.status == Trial.PENDING), None) or choose(controller)
 
     def is_finished(self) -> bool:
         return not self._study.has_more or super().is_finished()

@@ -9,12 +9,15 @@ from ray.tune import Callback, Checkpoint, Stopper
 from ray.tune.experiment import Trial
 from ray.tune.utils import flatten_dict
 
-from tune_sgd.errors import RefusedError, SettingsError
-from tune_sgd.patches.tune.own_trials import offered_checkpoints
+from tune_sgd.errors import RefusedError, ReplicaMemoryError, SettingsError
+from tune_sgd.patches.tune.memory import was_killed
+from tune_sgd.patches.tune.own_trials import drop_running_means, offered_checkpoints
 from tune_sgd.storage import history
+from tune_sgd.storage.heartbeat import Heartbeat
 from tune_sgd.sweeps import messages
 from tune_sgd.sweeps.progress import Progress
 from tune_sgd.sweeps.study import Study
+from tune_sgd.utils import memory
 from tune_sgd.utils.metrics import NO_METRIC, UNREPORTED
 
 
@@ -26,6 +29,7 @@ class Limit(Stopper):
         self._live = live
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        self._study.read_commands()
         return self._study.tell(messages.Reported(trial_id, result))
 
     def stop_all(self) -> bool:
@@ -40,14 +44,27 @@ class Limit(Stopper):
 class Recorder(Callback):
     """Passes Tune's events on to the study, and to the progress bar."""
 
-    def __init__(self, study: Study, live: dict[str, Trial], progress: Progress) -> None:
+    def __init__(
+        self, study: Study, live: dict[str, Trial], progress: Progress, heartbeat: Heartbeat
+    ) -> None:
         self._study = study
         self._live = live
         self._progress = progress
+        self._heartbeat = heartbeat
+        self._completed: list[Trial] = []
         #: The first trial's error, and whether the sweep's metric has proved not to exist.
         self.first_error: BaseException | None = None
         self.lacks_metric = False
         self.refusal: RefusedError | None = None
+
+    def on_step_end(self, iteration: int, trials: list[Trial], **_: Any) -> None:
+        # Not as it completes, since Tune takes in its last result after that.
+        for trial in [each for each in self._completed if each.is_finished()]:
+            self._completed.remove(trial)
+            drop_running_means(trial)
+        self._study.read_commands()
+        running = [trial for trial in self._live.values() if trial.status == Trial.RUNNING]
+        self._heartbeat.beat({each.trial_id: each.last_result.get("hostname") for each in running})
 
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **_: Any) -> None:
         self._study.tell(messages.Started(trial.trial_id))
@@ -81,6 +98,7 @@ class Recorder(Callback):
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **_: Any
     ) -> None:
+        self._completed.append(trial)
         self._progress.show_end(self._study.ledger.trials[trial.trial_id], self._study.total)
 
     def on_trial_recover(self, iteration: int, trials: list[Trial], trial: Trial, **_: Any) -> None:
@@ -102,6 +120,8 @@ class Recorder(Callback):
 
 def _error_of(trial: Trial) -> BaseException:
     """A trial's error as the coordinator raised it, without those that Ray wraps around it."""
+    if was_killed(trial):
+        return ReplicaMemoryError(memory.explained("Its process was killed for that."))
     if not trial.pickled_error_file:
         return RuntimeError(Path(str(trial.error_file)).read_text())
     error: BaseException = pickle.loads(Path(trial.pickled_error_file).read_bytes())

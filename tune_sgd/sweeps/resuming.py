@@ -23,11 +23,13 @@ _NO_CONTROLLER = types.SimpleNamespace(get_live_trials=set)
 def reopened(ledger: Ledger, folder: Path, plan: Plan) -> Iterator[tuple[TrialRecord, End | None]]:
     """Each trial that could go on, oldest first, with None if it does and else with its new end."""
     decisions = dict(_replay(ledger.events, plan.scheduler))
-    open_ends = (*OPEN_ENDS, "failed") if plan.force_resume else OPEN_ENDS
+    open_ends = (*OPEN_ENDS, "failed") if plan.force_resume or plan.retries_failed else OPEN_ENDS
     for trial in ledger.trials.values():
-        if plan.is_at_limit(trial.iteration) or trial.end not in open_ends:
+        if trial.is_told_to_stop and trial.end in OPEN_ENDS:
+            yield trial, "stopped"
+        elif plan.is_at_limit(trial.iteration, trial.inherited) or trial.end not in open_ends:
             continue
-        if trial.checkpoint and not (folder / trial.id / trial.checkpoint).is_dir():
+        elif trial.checkpoint and not (folder / trial.id / trial.checkpoint).is_dir():
             warn(f"Trial {trial.id} cannot go on, because its {trial.checkpoint} was deleted.")
         elif trial.end == "limit" and decisions.get(trial.id) == TrialScheduler.STOP:
             # The scheduler was not asked at the limit.

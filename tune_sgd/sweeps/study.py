@@ -1,20 +1,22 @@
 """`Study`: all of a sweep's policy, and the only writer of its ledger. It starts no process."""
 
 import collections
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tune_sgd.errors import SettingsError
+from tune_sgd.errors import SettingsError, warn
 from tune_sgd.search.space import Config
-from tune_sgd.storage import history, ledger
+from tune_sgd.storage import commands, history, ledger
 from tune_sgd.storage.ledger import OPEN_ENDS, End, TrialRecord
 from tune_sgd.storage.retention import Retention
 from tune_sgd.storage.store import Store
 from tune_sgd.sweeps import identity, messages, resuming
 from tune_sgd.sweeps.arguments import Plan
 from tune_sgd.sweeps.configs import config_fields, config_of, configs_for
+from tune_sgd.utils.configs import overlaid
 from tune_sgd.utils.seeding import derive_seed
 
 
@@ -33,7 +35,6 @@ class _LiveTrial:
     #: How the trial ends, once that is decided.
     end: End | None = None
     has_unsaved_result: bool = False
-    is_told_to_stop: bool = False
 
 
 class Study:
@@ -47,15 +48,16 @@ class Study:
         self.path = store.path
         self._store = store
         about = identity.about(plan)
+        is_new_space = False
         if store.ledger.has_results:
             identity.check_same(store.ledger.about, about, plan.force_resume, store.path)
+            is_new_space = bool(identity.changed_keys(store.ledger.about, about))
             about |= identity.check_files(store.ledger, plan.force_resume, store.path)
         else:
             store.clear()
         self.retention = Retention(store, plan.metric, plan.mode, plan.keep)
-        if about != store.ledger.about or self.retention.keep != store.ledger.keep:
-            store.add("sweep", format=ledger.FORMAT_VERSION, about=about, keep=self.retention.keep)
         self.ledger = store.ledger
+        self._record_call(about, is_new_space)
         self.configs = configs_for(plan, store)
         #: The trials in the ledger that have yet to be handed out, and those that have been.
         self._waiting: collections.deque[TrialRecord] = collections.deque()
@@ -65,8 +67,11 @@ class Study:
         reopened = [*resuming.reopened(store.ledger, store.path, plan)]
         for trial, end in reopened:
             if end is not None:
+                store.rewind(trial)
                 self._record_end(trial, end)
         self._begin(trial for trial, end in reopened if end is None)
+        self._record_limits()
+        self.read_commands()
 
     def ask(self, has_room: bool = True, paused: int = 0) -> Job | None:
         """The next trial to run, or None if none should start now.
@@ -95,7 +100,7 @@ class Study:
                 # A clone now holds other weights than its last result was of.
                 live.has_unsaved_result = False
             case messages.Reported():
-                live.end = self._end_at(news.result, live) or live.end
+                live.end = self._end_at(news.result, trial) or live.end
             case messages.Judged():
                 live.has_unsaved_result = True
                 if news.result.get("done"):
@@ -106,22 +111,40 @@ class Study:
                 self._record_save(trial, live, news)
             case messages.Ended():
                 self._live.pop(trial.id, None)
-                if live.informs_searcher:
-                    self.configs.tell_end(trial.id, news.result, news.error is not None)
                 end = "failed" if news.error else live.end
                 self._record_end(trial, end or self._usual_end(trial), news.error)
+                if live.informs_searcher:
+                    self.configs.tell_end(trial, news.result)
         return live.end is not None
 
-    def command(self, command: messages.Command) -> None:
+    def command(self, command: commands.Command, name: str | None = None) -> None:
+        """`name` goes into the ledger, by the same line as the command's effect."""
         match command:
-            case messages.StopTrial():
-                self._stop_trial(command.trial_id)
-            case messages.StopSweep():
+            case commands.StopTrial():
+                trial = commands.trial_named(self.ledger, command.trial_id)
+                self._store.add("stop", trial=trial.id, command=name)
+                self._stop_trial(trial)
+            case commands.StopSweep():
+                self._store.add("stop", trial=None, command=name)
                 self._awaited = set(self._live)
-            case messages.AddConfig():
-                config = self.configs.completed(command.config)
+            case commands.AddConfig():
                 place = sum(trial.is_added for trial in self._waiting)
-                self._waiting.insert(place, self._record_trial(config, added=True))
+                self._waiting.insert(place, self._record_added(command, name))
+
+    def read_commands(self) -> None:
+        """Carries out those that other processes have left in the folder."""
+        for file in commands.waiting(self.path):
+            if file.stem not in self.ledger.commands:
+                try:
+                    command = commands.read(file)
+                except Exception as error:  # Unpickling a config may raise anything.
+                    warn(f"The command in {file} cannot be read, and is dropped: {error!r}")
+                else:
+                    self._try_command(command, file.stem)
+            # A ledger without results is cleared by the next call, which must add the config anew.
+            trials = self.ledger.trials.values()
+            if self.ledger.has_results or not any(file.stem == each.command for each in trials):
+                file.unlink(missing_ok=True)
 
     def close(self) -> None:
         """Leaves the folder as the next call will go on from it."""
@@ -134,6 +157,15 @@ class Study:
     def has_more(self) -> bool:
         """Whether `ask` may yet give a trial."""
         return self._awaited is None and (bool(self._waiting) or self._can_draw())
+
+    @property
+    def is_told_to_stop(self) -> bool:
+        return self._awaited is not None
+
+    @property
+    def has_added_config(self) -> bool:
+        """Whether the next trial is one that should go before all that the executor has queued."""
+        return bool(self._waiting) and self._waiting[0].command is not None
 
     @property
     def was_interrupted(self) -> bool:
@@ -197,28 +229,64 @@ class Study:
         checkpoint = self.path / trial.id / trial.checkpoint if trial.checkpoint else None
         return Job(trial.id, config, checkpoint, dict(trial.result))
 
-    def _end_at(self, result: dict[str, Any], live: _LiveTrial) -> End | None:
+    def _end_at(self, result: dict[str, Any], trial: TrialRecord) -> End | None:
         if result.get("done"):
             return "done"
-        if live.is_told_to_stop:
+        if trial.is_told_to_stop:
             return "stopped"
-        return "limit" if self.plan.is_at_limit(result["training_iteration"]) else None
+        is_at_limit = self.plan.is_at_limit(result["training_iteration"], trial.inherited)
+        return "limit" if is_at_limit else None
 
-    def _stop_trial(self, trial_id: str) -> None:
-        trial = self.ledger.trials.get(trial_id)
-        if trial is None:
-            raise SettingsError(f"The sweep in {self.path} has no trial {trial_id!r}.")
-        if trial_id in self._live:
-            self._live[trial_id].is_told_to_stop = True
-        elif trial.end in OPEN_ENDS:
+    def _try_command(self, command: commands.Command, name: str) -> None:
+        try:
+            self.command(command, name)
+        except SettingsError as error:
+            warn(f"A command no longer fits the sweep, and is dropped. {error}")
+
+    def _stop_trial(self, trial: TrialRecord) -> None:
+        """One that the executor has ends at its next result, or as the executor withdraws it."""
+        if trial.id not in self._live and trial.end in OPEN_ENDS:
             if trial in self._waiting:
                 self._waiting.remove(trial)
-            if trial.informs_searcher:
-                self.configs.tell_end(trial_id, trial.result or None, has_failed=False)
+            informs_searcher = trial.informs_searcher
             self._store.rewind(trial)
             self._record_end(trial, "stopped")
+            if informs_searcher:
+                self.configs.tell_end(trial, trial.result or None)
 
-    def _record_trial(self, config: Config, **fields: bool) -> TrialRecord:
+    def _record_call(self, about: dict[str, Any], is_new_space: bool) -> None:
+        old = self.ledger
+        new = {"format": ledger.FORMAT_VERSION, "about": about, "keep": self.retention.keep}
+        if new != {"format": old.format, "about": old.about, "keep": old.keep}:
+            new |= {"is_new_space": True} if is_new_space else {}
+            self._store.add("sweep", **new, sweep_id=old.id or secrets.token_hex(4))
+
+    def _record_limits(self) -> None:
+        added = sum(trial.command is not None for trial in self.ledger.trials.values())
+        trials = self.plan.max_trials if self.plan.is_adaptive else self.total - added
+        limits = {"budget": self.plan.budget, "trials": trials}
+        if limits != self.ledger.limits:
+            self._store.add("limits", limits=limits)
+
+    def _record_added(self, command: commands.AddConfig, name: str | None) -> TrialRecord:
+        if command.start_from is None:
+            config = self.configs.completed(command.config)
+            return self._record_trial(config, added=True, command=name)
+        checkpoint, iteration = commands.last_checkpoint(self.path, self.ledger, command.start_from)
+        self._store.inherit(checkpoint, self._next_id())
+        trial = self._record_trial(
+            overlaid(config_of(self.ledger.trials[command.start_from]), command.config),
+            added=True,
+            command=name,
+            start_from=command.start_from,
+            checkpoint=ledger.INHERITED,
+            result={"training_iteration": iteration},
+            is_new=False,
+        )
+        self.retention.add(self.ledger.events[-1])
+        return trial
+
+    def _record_trial(self, config: Config, **fields: Any) -> TrialRecord:
         trial_id = self._next_id()
         self._store.add("trial", id=trial_id, **config_fields(config), **fields)
         return self.ledger.trials[trial_id]

@@ -1,6 +1,10 @@
 """`PyTorchTrainable`."""
 
+from typing import Any
+
+from tune_sgd.errors import ReplicaMemoryError
 from tune_sgd.runners.operator.settings import OperatorSettings
+from tune_sgd.trial.halving import in_smaller_parts
 from tune_sgd.trial.trainable import PoolTrainable
 
 
@@ -12,3 +16,12 @@ class PyTorchTrainable(PoolTrainable):
     """
 
     _settings_class = OperatorSettings
+
+    def _iterate(self) -> dict[str, Any]:
+        try:
+            result = super()._iterate()
+        except ReplicaMemoryError as error:
+            session = self._live_session()
+            result = in_smaller_parts(session, self._last_checkpoint, self.iteration + 1, error)
+        micro = self._live_session().spec.settings.micro_batch_size
+        return result | ({"micro_batch_size": micro} if micro else {})

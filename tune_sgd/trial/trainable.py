@@ -78,6 +78,7 @@ class PoolTrainable(Trainable):
     #: Bound by `sweep`. Under plain Tune, the goal comes with the trial's storage.
     _bound_goal: ClassVar[TrialGoal | None] = None
     _is_forced: ClassVar[bool] = False
+    _sweep_id: ClassVar[str] = ""
     #: For a trainable that is built by hand. Under Tune, replicas are actors in its reservation.
     _launcher_class: ClassVar[type[Launcher]] = RayLauncher
 
@@ -87,6 +88,8 @@ class PoolTrainable(Trainable):
     _history: HistoryWriter | None = None
     _working_dir: str | None = None
     _files_read: dict[str, str] | None = None
+    #: The last one that was loaded or stored on this machine, and its iteration.
+    _last_checkpoint: tuple[Path, int] | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -177,6 +180,7 @@ class PoolTrainable(Trainable):
         launcher = self._new_launcher(spec, config)
         self._end_history()
         self._files_read = None
+        self._last_checkpoint = None
         if not launcher.settings.num_workers:
             check_pipelines()
         if self._session is not None and _can_keep(self._session, spec, launcher.settings):
@@ -264,12 +268,16 @@ class PoolTrainable(Trainable):
         """Goes on from a checkpoint, with this trial's hyperparameters. Tune calls it."""
         session = self._live_session()
         self._check.before_training()
-        if self.iteration and self._check.inexact_pause():
+        if self._history is not None:
+            self._history.restored_from(checkpoint)
+        fault = self.iteration and self._check.inexact_pause()
+        if fault and self._history is not None and self._history.has_inherited:
+            raise SettingsError(f"This trial cannot start from another's checkpoint. {fault}")
+        if fault:
             self._replay(self.iteration)
         else:
             session.load(checkpoint)
-        if self._history is not None:
-            self._history.restored_from(checkpoint)
+            self._last_checkpoint = Path(checkpoint), self.iteration
 
     def cleanup(self) -> None:
         """Ends the replicas. Tune calls it."""
@@ -324,6 +332,7 @@ class PoolTrainable(Trainable):
                 path = Path(checkpoint.path)
                 list_checkpoint_files(path, names_in(Path(scratch)))
                 sync(*path.rglob("*"), path, path.parent)
+                self._last_checkpoint = path, self.iteration
         return saved
 
     def _end_history(self) -> None:
@@ -345,6 +354,7 @@ class PoolTrainable(Trainable):
             self._goal().metrics,
             notes_files=self._bound_goal is not None,
             accepts_other_data=self._is_forced,
+            sweep_id=self._sweep_id,
         )
 
     def _goal(self) -> TrialGoal:

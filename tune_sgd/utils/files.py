@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-#: The checkpoint inside one of Tune's checkpoint folders.
 #: In a script trial's folder, the command that repeats it.
 COMMAND_FILE = ".tune_sgd_command"
+#: The checkpoint inside one of Tune's checkpoint folders.
 CHECKPOINT_FILE = "checkpoint.pt"
 #: The waits between attempts to write to storage that has failed.
 RETRY_WAITS_S = (0.1, 0.5, 2.0, 5.0)

@@ -2,8 +2,10 @@
 
 import functools
 import importlib.metadata
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 from tune_sgd.errors import SettingsError
@@ -13,6 +15,39 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Makes `owner.name(...)` call `around(original, ...)`."""
     original = getattr(owner, name)
     setattr(owner, name, functools.update_wrapper(functools.partial(around, original), original))
+
+
+@contextmanager
+def wrapped(instance: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """As `wrap`, for the block alone, and for a method of the instance's class."""
+    wrap(instance, name, around)
+    try:
+        yield
+    finally:
+        delattr(instance, name)
+
+
+def when_imported(name: str, action: Callable[[Any], None]) -> None:
+    """Calls `action` with the module: now if it has been imported, and otherwise once it is."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _ImportWatcher(name, action))
+
+
+class _ImportWatcher:
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+        self._name = name
+        self._action = action
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
+        if spec is not None:
+            after(spec.loader, "exec_module", lambda: self._action(sys.modules[name]))
+        return spec
 
 
 def before(owner: Any, name: str, action: Callable[[], object]) -> None:

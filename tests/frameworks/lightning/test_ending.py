@@ -1,11 +1,14 @@
 """What Lightning does as a trial ends."""
 
+import os
+
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, WandbLogger
 
 from tests.frameworks.lightning.recipes import Classifier, loaders
+from tests.trackers import assert_a_run_each, mlflow_runs, mlflow_uri, wandb_runs
 from tests.trials import spec_of
 from tune_sgd import ReplicaError
 from tune_sgd.lightning.settings import LightningSettings
@@ -69,7 +72,15 @@ def test_each_trial_on_a_warm_replica_has_a_wandb_run_of_its_own(trials, tmp_pat
     logged = spec(
         lambda _: {"max_epochs": 2, "logger": WandbLogger(save_dir=tmp_path, offline=True)}
     )
-    for _ in range(2):
-        trials.start(logged).rows(1)
-    trials.close()
-    assert len(list(tmp_path.glob("wandb/offline-run-*"))) == 2
+    assert_a_run_each(trials, logged, lambda: wandb_runs(tmp_path))
+
+
+def test_each_trial_has_one_mlflow_run_across_pauses(trials, tmp_path, monkeypatch):
+    pytest.importorskip("mlflow")
+    uri = mlflow_uri(tmp_path, monkeypatch)
+
+    def options(config):
+        os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+        return {"max_epochs": 2, "logger": MLFlowLogger("test", tracking_uri=uri)}
+
+    assert_a_run_each(trials, spec(options), lambda: mlflow_runs(uri))

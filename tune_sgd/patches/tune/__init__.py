@@ -12,7 +12,17 @@ from tune_sgd.patches.changes import warning_if_changed
 from tune_sgd.patches.tune import base
 from tune_sgd.patches.tune.base import CONTROLLER, Around, Controller, workaround
 
-_MODULES = ("actors", "goals", "interrupts", "loggers", "pbt", "restoring", "staging", "stopping")
+_MODULES = (
+    "actors",
+    "goals",
+    "interrupts",
+    "loggers",
+    "memory",
+    "pbt",
+    "restoring",
+    "staging",
+    "stopping",
+)
 _prepared: "weakref.WeakSet[Controller]" = weakref.WeakSet()
 
 

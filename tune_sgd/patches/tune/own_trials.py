@@ -31,6 +31,24 @@ def go_on_from(trial: Any, checkpoint: Path, result: dict[str, Any]) -> None:
         trial.on_checkpoint(_TrainingResult(Checkpoint.from_directory(checkpoint), result))
 
 
+def withdraw(shown_controller: Any, trial: Trial) -> None:
+    """Ends a trial that waits. One whose actor is already starting is left to its first result."""
+    with warning_if_changed("a trial that was told to stop trains one more iteration"):
+        controller = shown_controller._tune_controller
+        actor = controller._trial_to_actor.get(trial)
+        if actor not in controller._actor_manager._live_actors_to_ray_actors_resources:
+            # Or Tune would keep an idle actor for it.
+            if trial in controller._staged_trials:
+                controller._unstage_trial_with_resources(trial)
+            controller.stop_trial(trial)
+
+
+def drop_running_means(trial: Any) -> None:
+    """Tune keeps two queues for each key of an ended trial, which are half of its memory."""
+    with warning_if_changed("a long sweep takes more memory"):
+        replace(trial.run_metadata, metric_n_steps={})
+
+
 def offered_checkpoints(scheduler: TrialScheduler | None) -> list[Checkpoint | None]:
     """The checkpoints that PBT would give to a clone."""
     with warning_if_changed("a checkpoint is deleted that PBT is about to clone"):

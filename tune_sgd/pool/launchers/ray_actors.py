@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
@@ -97,6 +97,8 @@ class RayLauncher(Launcher):
             return ray.get(reply)
         except RayTaskError as error:
             return Failure("code", str(error.cause), str(error))
+        except OutOfMemoryError as error:
+            return Failure("memory", "Ray has killed it, as its machine was full.", str(error))
         except RayError as error:
             return Failure("lost", f"Ray says: {error}")
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -134,6 +135,16 @@ class OperatorRunner(Runner[OperatorSettings]):
     def depends_on_ranks(self) -> str | None:
         draws = "a step that draws random numbers" if self.loop.state.draws else None
         return super().depends_on_ranks() or draws
+
+    def largest_part(self) -> int | None:
+        """The most samples that are forwarded at once. None unless the default hooks do that."""
+        own = overridden_hooks(type(self.loop.operator)) - {"predict_batch", "inference_model"}
+        batch_size = self.loop.train_loader.batch_size
+        if own or not batch_size:
+            return None
+        settings = self._spec.settings
+        part = math.ceil(batch_size / (settings.virtual_workers or self.comm.size))
+        return min(part, settings.micro_batch_size or part)
 
     def is_loss_known(self) -> bool:
         return self.loop.operator._tune_sgd.weights.is_loss_known
