@@ -17,8 +17,10 @@ MORE_TORCH_TESTS := $(addprefix tests/,checkpoint distributed function gpu loadi
 .PHONY: demo test test-slow test-frameworks test-mosaic bench release soak lint docs clean
 
 demo: $(VENV)/.installed-demo
-	rm -rf results/digits
-	$(LOCAL) $(BIN)/python examples/digits_sweep.py
+	rm -rf examples/script/results/train
+	cd examples/script && $(abspath $(LOCAL) $(BIN)/tune-sgd) run --metric val_loss \
+		--pattern 'Average loss: (\S+)' --budget 100 --shared data -- \
+		train.py --lr='loguniform(1e-4, 0.1)' --width='choice(32, 128, 512)'
 
 test: $(VENV)/.installed
 	$(BIN)/python $(PYTEST) -m 'not slow and not frameworks and not release' $(ARGS)
@@ -46,6 +48,7 @@ release: $(VENV)/.installed $(MOSAIC_STAMP)
 
 soak: $(VENV)/.installed
 	$(BIN)/python release_tests/soak_sweeps.py
+	$(BIN)/python release_tests/soak_long.py
 	$(BIN)/python release_tests/soak_kills.py
 	$(BIN)/python release_tests/soak_pools.py
 	$(BIN)/python release_tests/soak_stops.py

@@ -2,10 +2,10 @@
 
 import inspect
 import pkgutil
+import re
 import textwrap
 from pathlib import Path
 
-from sphinx.ext.napoleon import Config, GoogleDocstring
 from sphinx.pycode import ModuleAnalyzer
 
 PAGE = Path(__file__).with_name("api.rst")
@@ -20,7 +20,7 @@ API
 These names are public, with `MosaicTrainer`, `MosaicTrainable` and `RayLogger` in `tune_sgd.mosaic`
 (see `Composer <composer.rst>`__). All else is private. `**settings` stands for the
 `settings <settings.rst>`__. Bad input that only shows inside a worker, such as a creator's return
-value, is both a `SettingsError` and a `ReplicaError`.
+value, is both a `SettingsError` and a `ReplicaError`. Python's `help` also shows examples.
 
 .. contents::
    :local:
@@ -37,7 +37,6 @@ NAMES = """
 #: Only Tune or the package builds these and calls their methods.
 NO_CALL = ("PyTorchTrainable", "Experiment", "TrainingOperator", "Error")
 NO_MEMBERS = ("PyTorchTrainable", "PopulationBasedTraining", "AdaptiveScheduler", "Error")
-STYLE = Config(napoleon_use_param=False, napoleon_use_ivar=True)
 
 
 def call_of(name, function):
@@ -52,7 +51,27 @@ def call_of(name, function):
 
 
 def text_of(thing):
-    return str(GoogleDocstring(inspect.getdoc(thing), STYLE)).strip()
+    """Without its example, which `help` shows. Arguments and errors become one list."""
+    text = inspect.getdoc(thing).partition("\n\nExample:")[0]
+    text, *parts = re.split(r"\n\n(Args|Attributes|Returns|Raises):\n", text)
+    items = []
+    for title, part in zip(parts[::2], parts[1::2], strict=True):
+        part, _, after = part.partition("\n\n")
+        text += f"\n\n{after}" if after else ""
+        if title == "Returns":
+            items.append(f"Returns: {part}")
+        else:
+            start = "Raises " if title == "Raises" else ""
+            entries = re.split(r"\n(?=\S)", textwrap.dedent(part))
+            items += [start + "`{}`:{}".format(*each.split(":", 1)) for each in entries]
+    paragraphs = [filled(each) for each in text.split("\n\n")]
+    listed = "\n".join(filled(item, "- ", "  ") for item in items)
+    return "\n\n".join(filter(None, [*paragraphs, listed]))
+
+
+def filled(text, first="", later=""):
+    indents = {"initial_indent": first, "subsequent_indent": later}
+    return textwrap.fill(" ".join(text.split()), 100, **indents, break_on_hyphens=False)
 
 
 def members_of(kind):
@@ -73,13 +92,14 @@ def section(name):
     thing = pkgutil.resolve_name(f"tune_sgd.{name}")
     parts = [f"{name}\n{'-' * len(name)}"]
     if not name.endswith(NO_CALL):
-        indents = {"initial_indent": " " * 3, "subsequent_indent": " " * 7}
-        call = textwrap.fill(call_of(f"tune_sgd.{name}", thing), 96, **indents)
-        parts += [".. code-block:: python", call]
+        parts.append(filled(f"``{call_of(f'tune_sgd.{name}', thing)}``"))
     parts.append(text_of(thing))
     if inspect.isclass(thing) and not name.endswith(NO_MEMBERS):
-        parts += [f"``{head}``\n{textwrap.indent(text, '   ')}" for head, text in members_of(thing)]
-    return "\n\n".join(parts)
+        members = (
+            f"``{head}``\n{textwrap.indent(text, '   ')}" for head, text in members_of(thing)
+        )
+        parts.append("\n".join(members))
+    return "\n\n".join(filter(None, parts))
 
 
 def page():

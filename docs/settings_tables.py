@@ -6,7 +6,6 @@ import inspect
 import itertools
 import json
 import re
-import textwrap
 from pathlib import Path
 
 from tune_sgd.huggingface.settings import TransformersSettings
@@ -28,7 +27,7 @@ PAGES = [
     for name in ("settings", "loop", "lightning", "transformers", "scripts")
 ]
 #: A comment that names the dataclasses, and the table after it.
-TABLE = re.compile(r"^\.\. declared in: (.+)\n\n(?:\.\. list-table::\n(?:\n?   .*\n)+)?", re.M)
+TABLE = re.compile(r"^\.\. declared in: (.+)\n\n(?:\.\. csv-table::\n(?:\n?   .*\n)+)?", re.M)
 
 
 def descriptions(group):
@@ -57,15 +56,10 @@ def table(match):
         rows += [
             (f"``{n}``", default_of(group, n), text) for n, text in descriptions(group).items()
         ]
-    lines = [
-        textwrap.fill(
-            cell, 100, initial_indent=start, subsequent_indent=" " * 7, break_on_hyphens=False
-        )
-        for row in rows
-        for cell, start in zip(row, ("   * - ", "     - ", "     - "), strict=True)
-    ]
-    head = f".. declared in: {match[1]}\n\n.. list-table::\n   :header-rows: 1\n\n"
-    return head + "\n".join(lines) + "\n"
+    lines = "".join(f"   {' | '.join(row)}\n" for row in rows)
+    return (
+        f".. declared in: {match[1]}\n\n.. csv-table::\n   :header-rows: 1\n   :delim: |\n\n{lines}"
+    )
 
 
 def with_fresh_tables(page):

@@ -13,6 +13,7 @@ from bench_sweeps import (
     OPTUNA_ALONE,
     PLAIN,
     THREADS,
+    V2_POLLED,
     WARM,
     digits,
     sweep,
@@ -64,9 +65,11 @@ def main():
             contest("CNN, 3 trials", folder, [*ALL, THREADS], 3, 3, [()])
         if "target" in only:
             rounds = [(f"--target={TARGET}", f"--draw={seed}") for seed in range(3)]
-            runs = contest(f"CNN, to an accuracy of {TARGET}", folder, ALL, 16, 2, rounds)
+            runs = contest(
+                f"CNN, to an accuracy of {TARGET}", folder, [*ALL, V2_POLLED], 16, 2, rounds
+            )
             reached = min(each.accuracy for run in runs for each in run.values())
-            common.target("the least accuracy that a sweep ended with", reached, least=TARGET)
+            common.require("the least accuracy that a sweep ended with", reached, least=TARGET)
     common.finish()
 
 

@@ -95,7 +95,7 @@ def asha_contest(folder):
     common.target("the best fixed count / growing", min(fixed.values())[0] / seconds, least=1)
     # ASHA stops trials by the order in which results arrive, so only the shared rows compare.
     gap = max((own / scores - 1).abs().max() for _, own in fixed.values())
-    common.target("the largest relative difference in a score", gap, most=1e-4)
+    common.require("the largest relative difference in a score", gap, most=1e-4)
 
 
 def main():

@@ -103,7 +103,7 @@ def parquet(folder, files=128, rows=4096, columns=1024):
         assert result["epoch"] == 1
     print(ray._private.internal_api.memory_summary(stats_only=True))
     common.print_table(["peak MiB by quarter of an epoch", "rows/s", "train_loss"], quarters)
-    common.target("Parquet / the object store", size / STORE_BYTES, least=10)
+    common.require("Parquet / the object store", size / STORE_BYTES, least=10)
     common.target("peak, last quarter / first", quarters[-1][0] / quarters[0][0], most=1.1)
 
 

@@ -101,7 +101,7 @@ def contest(title, folder, peers, trials, epochs, own=WARM):
         [[own, *usual, 1], *([peer, *theirs[peer], ratios[peer]] for peer in peers)],
     )
     gap = max(abs(each.accuracy - usual.accuracy) for each in theirs.values())
-    common.target(f"{title}, the largest difference in accuracy", gap, most=0.01)
+    common.require(f"{title}, the largest difference in accuracy", gap, most=0.01)
     return ratios
 
 
@@ -131,7 +131,7 @@ def framework_contest(framework, folder, trials):
     ours, theirs = f"{WARM}, {framework}", f"{V2}, {framework}"
     growth = [sweep(name, folder, 1, 1, "--mutate").accuracy for name in (ours, theirs)]
     print(f"Resumed with 10 times the rate, {theirs} trains at {growth[1]:.3g} times.")
-    common.target(f"{ours}, the growth of that rate", growth[0], least=9.999)
+    common.require(f"{ours}, the growth of that rate", growth[0], least=9.999)
     times = contest(f"digits, {framework}", folder, [theirs], trials, epochs=5, own=ours)
     common.target(f"digits, {theirs} / {ours}", times[theirs], least=5)
 

@@ -17,7 +17,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(FOLDERS)
 # As pip would have. Under PYTHONDONTWRITEBYTECODE, every process would compile the package anew.
 compileall.compile_dir(ROOT / "tune_sgd", quiet=1)
 
-_missed = []
+_figures = []
 
 
 def start_ray(num_cpus):
@@ -37,16 +37,22 @@ def print_table(header, rows):
     print(flush=True)
 
 
-def target(name, value, least=None, most=None):
-    """Prints a figure beside its target, and remembers a miss for `finish`."""
+def target(name, value, least=None, most=None, miss="MISSED"):
+    """A goal for speed or memory. `finish` marks a miss, which fails nothing."""
     met = (least is None or value >= least) and (most is None or value <= most)
     goal = f"at least {least}" if most is None else f"at most {most}"
-    print(f"{'met   ' if met else 'MISSED'} {name}: {value:.3g} ({goal})", flush=True)
-    if not met:
-        _missed.append(name)
+    _figures.append(["met" if met else miss, name, f"{value:.3g}", goal])
+    print("{:6} {}: {} ({})".format(*_figures[-1]), flush=True)
+
+
+def require(name, value, least=None, most=None):
+    """A figure that shows a fault if it is out of bounds, so `finish` then fails."""
+    target(name, value, least, most, miss="BROKEN")
 
 
 def finish():
+    print()
+    print_table(["", "figure", "measured", "target"], _figures)
     machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
     print(f"On {machine}.", flush=True)
-    sys.exit(f"Missed: {'; '.join(_missed)}" if _missed else 0)
+    sys.exit(any(row[0] == "BROKEN" for row in _figures))

@@ -70,7 +70,7 @@ def main():
     images, labels = fashion_mnist.load(folder, "t10k").tensors
     with torch.no_grad():
         guesses = torch.cat([model(part).argmax(1) for part in images.split(500)])
-    common.target("test accuracy", (guesses == labels).double().mean().item(), least=0.916)
+    common.require("test accuracy", (guesses == labels).double().mean().item(), least=0.916)
     common.finish()
 
 

@@ -1,4 +1,4 @@
-"""The last commit installs into a clean venv, and runs the README's sweep and its report there.
+"""The last commit installs into a clean venv, and runs the demo, its report and a script there.
 
 By default from a wheel, an sdist and a git URL. With --extras, each extra is installed alone and
 imported instead. With --oldest, it installs the lowest version of each
@@ -63,7 +63,11 @@ def try_out(programs, clone):
     assert accuracy >= 95, output
     run(programs / "tune-sgd", "report", "results/digits", "--output=report.html", cwd=folder)
     assert "val_loss" in (folder / "report.html").read_text()
-    print(f"{folder.name}: {accuracy}% test accuracy, and a report", flush=True)
+    project = shutil.copytree(clone / "examples/script", folder / "script")
+    output = run(programs / "tune-sgd", "run", "sweep.yaml", "--budget=12", cwd=project)
+    assert "Its command:" in output, output
+    assert "12" in run(programs / "tune-sgd", "status", "results/sweep", cwd=project)
+    print(f"{folder.name}: {accuracy}% test accuracy, a report, and a swept script", flush=True)
 
 
 def try_extras(wheel, scratch):

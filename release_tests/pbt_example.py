@@ -11,5 +11,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         accuracy = fashion_pbt.main(["--population=4", "--iterations=5", f"--storage={folder}"])
         assert list(Path(folder).glob("*/pbt_global.txt")), "no trial was exploited"
-    common.target("test accuracy", accuracy, least=0.8)
+    common.require("test accuracy", accuracy, least=0.8)
     common.finish()

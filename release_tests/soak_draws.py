@@ -40,5 +40,5 @@ if __name__ == "__main__":
         f"{checker.checked} draws were exact, {checker.refused} were refused with the fix, and "
         f"{checker.warned} were warned of."
     )
-    common.target("Draws that failed", len(failures), most=0)
+    common.require("Draws that failed", len(failures), most=0)
     common.finish()

@@ -37,7 +37,7 @@ def seconds_to_notice(pool):
 
 def main():
     common.start_ray(num_cpus=4)
-    common.target("seconds from a kill to its error", max(map(seconds_to_notice, POOLS)), most=5)
+    common.require("seconds from a kill to its error", max(map(seconds_to_notice, POOLS)), most=5)
     rng = random.Random(0)
     wrong = restarts = 0
     for pool in POOLS:
@@ -58,8 +58,8 @@ def main():
                 same = torch.equal(toys.weights(run), unbroken)
                 wrong += not (same and toys.scores(result) == toys.scores(expected))
             restarts += run.validate()["restarts"]
-    common.target("recoveries", restarts, least=KILLS_EACH * len(POOLS))
-    common.target("runs that differ from the unbroken one", wrong, most=0)
+    common.require("recoveries", restarts, least=KILLS_EACH * len(POOLS))
+    common.require("runs that differ from the unbroken one", wrong, most=0)
     common.finish()
 
 

@@ -51,13 +51,13 @@ def many_trials():
         )
     rows = [trial.last_result for trial in analysis.trials]
     for who in ("coordinator", "val_rank 0", "val_rank 1"):
-        common.target(f"{who}, processes", len({row[f"{who}/pid"] for row in rows}), most=1)
+        common.require(f"{who}, processes", len({row[f"{who}/pid"] for row in rows}), most=1)
         for what, most in (("MiB", 1.03), ("descriptors", 1), ("threads", 1)):
             early, late = (
                 statistics.median(r[f"{who}/{what}"] for r in part)
                 for part in (rows[20:40], rows[-20:])
             )
-            common.target(
+            common.require(
                 f"{who}, {what}, last 20 trials / trials 21 to 40", late / early, most=most
             )
 
@@ -71,7 +71,7 @@ def pools_at_once():
     expected = toys.flat(toys.plain_training())
     with ThreadPoolExecutor(2) as threads:
         results = [weights for _ in range(10) for weights in threads.map(train, range(2))]
-    common.target(
+    common.require(
         "pools that trained right",
         sum((w - expected).abs().max().item() < 1e-5 for w in results),
         least=20,

@@ -55,7 +55,7 @@ if __name__ == "__main__":
             verbose=0,
         )
         files = [sorted(Path(trial.path).glob("finally *")) for trial in analysis.trials]
-        common.target("finally blocks that ran", sum(map(len, files)), least=2 * TRIALS)
+        common.require("finally blocks that ran", sum(map(len, files)), least=2 * TRIALS)
         rows = [
             json.loads(first.read_text()) | json.loads(last.read_text()) for first, last in files
         ]
@@ -64,8 +64,8 @@ if __name__ == "__main__":
             statistics.median(r[key] for r in part) for part in (rows[20:40], rows[-20:])
         )
         if key.endswith("pid"):
-            common.target(f"{key}, values", len({row[key] for row in rows}), most=1)
+            common.require(f"{key}, values", len({row[key] for row in rows}), most=1)
         else:
             most = 1.03 if key.endswith("MiB") else 1
-            common.target(f"{key}, last 20 trials / trials 21 to 40", late / early, most=most)
+            common.require(f"{key}, last 20 trials / trials 21 to 40", late / early, most=most)
     common.finish()

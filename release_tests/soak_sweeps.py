@@ -20,9 +20,9 @@ from pathlib import Path
 
 import common
 import psutil
-from soak.cases import CASES
+from soak.cases import ADDED, CASES
 
-from tune_sgd.storage import ledger
+from tune_sgd.storage import commands, ledger
 
 #: A sweep that saves nothing for so long, with no new fault, counts as hung.
 PATIENCE_S = 120
@@ -30,7 +30,13 @@ PR_SET_CHILD_SUBREAPER = 36
 #: The starts of the titles that Ray gives these processes.
 TITLES = {
     "replica": ("ray::ReplicaActor",),
-    "coordinator": ("ray::PyTorch", "ray::Loop", "ray::Lightning", "ray::Transformers"),
+    "coordinator": (
+        "ray::PyTorch",
+        "ray::Loop",
+        "ray::Lightning",
+        "ray::Transformers",
+        "ray::Script",
+    ),
 }
 
 
@@ -39,6 +45,7 @@ class Call:
 
     def __init__(self, name, path, log):
         self.path = path
+        self.is_to_steer = CASES[name].is_steered and not path.exists()
         command = [sys.executable, "-m", "soak.driver", name, path]
         with log.open("a") as output:
             self.driver = subprocess.Popen(command, stdout=output, stderr=output)
@@ -53,6 +60,10 @@ class Call:
         before, deadline = self.saves, time.monotonic() + PATIENCE_S
         while self.driver.poll() is None:
             if self.saves > before:
+                if self.is_to_steer:
+                    self.is_to_steer = False
+                    commands.stop(self.path, [*ledger.read_ledger(self.path).trials][2])
+                    commands.add(self.path, ADDED, None)
                 return True
             assert time.monotonic() < deadline, "It hangs."
             time.sleep(0.01)
@@ -193,11 +204,11 @@ def main():
             shutil.rmtree(folder)
             print(f"{name}: {time.monotonic() - start:.0f} s. So far {dict(counts)}", flush=True)
     check_all_end(descendants(), 30)
-    common.target("cases that failed", failed, most=0)
+    common.require("cases that failed", failed, most=0)
     left = set(os.listdir("/dev/shm")) - segments
     print(f"Left in /dev/shm: {sorted(left)}")
     # The C library names a semaphore for an instant as it makes it, which no caller can avoid.
-    common.target("segments left", sum(not name.startswith("sem.") for name in left), most=0)
+    common.require("segments left", sum(not name.startswith("sem.") for name in left), most=0)
     common.finish()
 
 

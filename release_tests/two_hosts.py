@@ -109,7 +109,7 @@ def drive():
     trainable = PyTorchTrainer.as_trainable(**toys.REGRESSION, **toys.PLAIN, **whole, num_workers=2)
     experiment = tune_sgd.sweep(trainable, path="sweep", metric="val_loss", max_iterations=1)
     error = (toys.flat(experiment.best_model(toys.mlp)) - toys.flat(toys.plain_training())).abs()
-    common.target("a sweep's distance from plain PyTorch", error.max().item(), most=1e-5)
+    common.require("a sweep's distance from plain PyTorch", error.max().item(), most=1e-5)
 
     def cut_the_link(config):
         model = toys.mlp(config)
@@ -128,14 +128,14 @@ def drive():
         first = run.train()
         addresses = run.apply_all_workers(lambda: (ray.util.get_node_ip_address(), listening()))
         print(f"Across the link, by {first['backend']}. Listening: {addresses}")
-        common.target("hosts", len({address for address, _ in addresses}), least=2)
+        common.require("hosts", len({address for address, _ in addresses}), least=2)
         start = time.monotonic()
         second = run.train()
         print(f"After the cut, the epoch ended in {time.monotonic() - start:.0f} s.")
-        common.target("restarts", second["restarts"], least=1)
-        common.target("workers left", second["num_workers"], most=1)
+        common.require("restarts", second["restarts"], least=1)
+        common.require("workers left", second["num_workers"], most=1)
         error = (toys.weights(run) - toys.flat(toys.plain_training(epochs=2))).abs().max().item()
-        common.target("distance from plain PyTorch", error, most=1e-5)
+        common.require("distance from plain PyTorch", error, most=1e-5)
     common.finish()
 
 

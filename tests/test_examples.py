@@ -16,8 +16,8 @@ def example(name):
     return runpy.run_path(str(ROOT / "examples" / name), run_name="example")
 
 
-@pytest.mark.slow
-def test_the_demo(no_ray, tmp_path):
+@pytest.mark.release
+def test_the_sweep_of_creators(no_ray, tmp_path):
     demo = [sys.executable, ROOT / "examples" / "digits_sweep.py"]
     output = subprocess.run(
         demo, cwd=tmp_path, text=True, stdout=subprocess.PIPE, check=True
@@ -26,11 +26,6 @@ def test_the_demo(no_ray, tmp_path):
     assert (epochs.sum(), epochs.min(), epochs.max()) == (100, 1, 20)
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 95
     assert f"Report: {tmp_path}/results/digits/report.html" in output
-
-
-def test_the_readme_shows_the_demo():
-    code = (ROOT / "examples" / "digits_sweep.py").read_text().split("\n\n", 1)[1]
-    assert textwrap.indent(code, "   ") in (ROOT / "README.rst").read_text()
 
 
 @pytest.mark.release

@@ -1,4 +1,4 @@
-"""Seeded sweeps of every kind of trial, whose results, but for PBT's, do not depend on timing.
+"""Seeded sweeps of every kind of trial, whose results, but for those of `TIMED`, never vary.
 
 The models have dropout, BatchNorm and a frozen layer, and most loaders have a subprocess.
 """
@@ -6,6 +6,7 @@ The models have dropout, BatchNorm and a frozen layer, and most loaders have a s
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ray import tune
 from torch import nn
@@ -16,6 +17,8 @@ from tests.contract import subjects
 
 ITERATIONS = 12
 STEPS = 10
+BUDGET = 40
+ADDED = {"lr": 0.007}
 
 
 @dataclass
@@ -27,13 +30,18 @@ class Case:
     settings: dict = field(default_factory=dict)
     #: How far the weights may be from the unbroken ones. Another worker count rounds otherwise.
     tolerance: float = 0.0
+    budget: int | None = None
+    #: Whether, at its first save, it is told to stop its queued trial and to add `ADDED`.
+    is_steered: bool = False
 
     def sweep(self, path):
         settings = {"num_workers": 2, "max_retries": 1, "timeout_s": 60} | self.settings
         rates = [0.02, 0.005] if self.scheduler == "pbt" else [0.01, 0.02, 1e-4]
+        lr = tune.loguniform(1e-4, 0.03) if self.budget else tune.grid_search(rates)
         return tune_sgd.sweep(
             self.trainable(**settings),
-            {"lr": tune.grid_search(rates), "interval": STEPS, "random": True},
+            {"lr": lr, "interval": STEPS, "random": True},
+            budget=self.budget,
             path=path,
             metric=self.metric,
             max_iterations=ITERATIONS,
@@ -107,6 +115,17 @@ def transformers(**settings):
     return as_trainable(subjects.transformers_trainer, **settings)
 
 
+def script(**settings):
+    program = Path(__file__).with_name("train.py")
+    return tune_sgd.script.as_trainable(
+        program.name,
+        working_folder=program.parent,
+        metrics={"loss": r"loss (\S+)"},
+        check=False,
+        **settings,
+    )
+
+
 GROWING = {"num_workers": 1, "max_workers": 3, "virtual_workers": 3}
 CASES = {
     "operator-pbt": Case(operator, "val_loss", "pbt"),
@@ -117,4 +136,11 @@ CASES = {
     "lightning-pbt": Case(lightning, "val_loss", "pbt"),
     "lightning": Case(lightning, "val_loss", None),
     "transformers-asha": Case(transformers, "eval_loss", "asha"),
+    "script-asha": Case(script, "loss", "asha"),
+    "operator-budget": Case(operator, "val_loss", None, budget=BUDGET),
+    "function-steered": Case(function, "train_loss", None, is_steered=True),
 }
+#: A fault may change which trials these train, and for how long.
+TIMED = [
+    n for n, case in CASES.items() if case.scheduler == "pbt" or case.budget or case.is_steered
+]

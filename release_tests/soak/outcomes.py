@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from soak.cases import CASES, ITERATIONS, STEPS
+from soak.cases import ADDED, CASES, ITERATIONS, STEPS, TIMED
 from tests import toys
 from tests.contract import subjects
 from tests.trials import Trials
@@ -16,11 +16,14 @@ from tune_sgd import load_experiment
 def outcome(path, case):
     """The rows of each trial in turn, and the weights that each trial ended with."""
     experiment = load_experiment(path)
-    assert set(experiment.trials["status"]) == {"TERMINATED"}, experiment.trials["error"].tolist()
+    ends = {"TERMINATED", *["PAUSED"] * bool(case.budget)}
+    assert set(experiment.trials["status"]) <= ends, experiment.trials["error"].tolist()
     weights = {}
-    for trial in experiment.trials["trial_id"]:
+    for trial in experiment.history["trial_id"].unique():
         last = max((path / trial).glob("checkpoint_*")) / "checkpoint.pt"
-        weights[trial] = toys.flat_states(torch.load(last, weights_only=True)["models"])
+        # A script's checkpoint has no model.
+        if models := torch.load(last, weights_only=True)["models"]:
+            weights[trial] = toys.flat_states(models)
     columns = ["trial_id", "training_iteration", "global_step", "config/lr", case.metric]
     return experiment.history[columns], weights
 
@@ -32,12 +35,22 @@ def check_same(path, unbroken, case):
 
 
 def check_lineages(path, subject, case):
-    """A fault may change PBT's choices, so each trial is compared with a replay of its schedule."""
+    """Each trial is compared with a replay of its own schedule."""
     rows, weights = outcome(path, case)
     assert not rows.duplicated().any(), rows
+    lengths = rows.groupby("trial_id")["training_iteration"].max()
+    if case.budget:
+        assert (len(rows), lengths.max()) == (case.budget, ITERATIONS), rows
+    elif case.is_steered:
+        trials = load_experiment(path).trials
+        assert (len(trials), trials["config/lr"].iloc[-1]) == (4, ADDED["lr"]), trials
+        assert lengths.get(trials["trial_id"][2], 0) <= 1, lengths
+        assert lengths.eq(ITERATIONS).sum() == 3, lengths
+    else:
+        assert lengths.eq(ITERATIONS).all(), lengths
     for trial, got in weights.items():
         lineage, replay, saved = load_experiment(path).lineage(trial), Trials(), None
-        assert lineage["training_iteration"].tolist() == [*range(1, ITERATIONS + 1)], lineage
+        assert lineage["training_iteration"].tolist() == [*range(1, lengths[trial] + 1)], lineage
         try:
             for rate, seed in lineage[["config/lr", "seed"]].itertuples(index=False):
                 config = {"lr": rate, "interval": STEPS, "random": True}
@@ -50,7 +63,7 @@ def check_lineages(path, subject, case):
 
 if __name__ == "__main__":
     name, path, unbroken = sys.argv[1], *map(Path, sys.argv[2:])
-    if CASES[name].scheduler == "pbt":
+    if name in TIMED:
         check_lineages(path, getattr(subjects, name.split("-")[0]), CASES[name])
     else:
         check_same(path, unbroken, CASES[name])

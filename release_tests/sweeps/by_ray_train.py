@@ -46,6 +46,8 @@ results = tune.Tuner(
     param_space=space,
     # Tune does not see v2's workers, so without a limit its trials would take their CPUs.
     tune_config=tune.TuneConfig(max_concurrent_trials=1, reuse_actors=not args.v1),
-    run_config=tune.RunConfig(storage_path=storage, verbose=0),
+    run_config=tune.RunConfig(
+        storage_path=storage, verbose=0, stop=work.tune_stopper(args) if args.target < 1 else None
+    ),
 ).fit()
-work.hand_in(args.folder, (result.metrics["val_accuracy"] for result in results))
+work.hand_in(args.folder, (each.metrics.get("val_accuracy", 0) for each in results))

@@ -14,9 +14,10 @@ from ray import tune  # noqa: E402
 
 from tests import toys  # noqa: E402
 from tests.conftest import ROOT  # noqa: E402
+from tests.manual.pages import run_page  # noqa: E402
 from tests.mosaic.recipes import make_trainer, unbroken  # noqa: E402
 from tests.trial import sweeps  # noqa: E402
-from tune_sgd import PopulationBasedTraining, ReplicaError, SettingsError, load_model  # noqa: E402
+from tune_sgd import PopulationBasedTraining, ReplicaError, SettingsError, load_model, sweep  # noqa: E402
 from tune_sgd.mosaic import MosaicTrainable, MosaicTrainer  # noqa: E402
 
 ACCURACY = "metrics/eval/MulticlassAccuracy"
@@ -138,3 +139,15 @@ def test_fit_starts_ray_through_init(monkeypatch):
     monkeypatch.setattr(ray, "init", record_node)
     with pytest.raises(LookupError, match="LocalNode"):
         MosaicTrainer(make_trainer).fit()
+
+
+def test_the_manuals_page_and_scoring_its_winner(small_ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = run_page("composer", {"make_trainer": make_trainer})
+    assert script["result"].metrics["epoch"] > 0
+    experiment = sweep(script["trainable"], {}, path="results", metric=ACCURACY, mode="max")
+    model = experiment.best_model(make_trainer)
+    inputs, targets = toys.points(20, classes=3).tensors
+    expected = model((inputs, targets)).argmax(1).eq(targets).float().mean()
+    scores = experiment.evaluate(make_trainer, toys.points(20, classes=3))
+    assert scores["test_accuracy"] == pytest.approx(expected.item())

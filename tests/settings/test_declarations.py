@@ -37,7 +37,7 @@ def test_the_manual_lists_the_settings_as_they_are_declared():
     tables = runpy.run_path(str(ROOT / "docs" / "settings_tables.py"))
     page = "\n".join(path.read_text() for path in tables["PAGES"])
     assert page == tables["with_fresh_tables"](page), "run docs/settings_tables.py"
-    assert [name for name in declarations(OperatorSettings) if f"* - ``{name}``" not in page] == []
+    assert [name for name in declarations(OperatorSettings) if f"   ``{name}`` |" not in page] == []
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,15 @@ import pkgutil
 import re
 import runpy
 import shutil
-import textwrap
+from pathlib import Path
 
 import pytest
 
 import tune_sgd
 from tests.conftest import ROOT
+from tests.manual.pages import PAGES, blocks_of, run_commands, run_page
+from tune_sgd.cli import main
 
-PAGES = [ROOT / "README.rst", ROOT / "CHANGELOG.rst", *sorted((ROOT / "docs").glob("*.rst"))]
 WITH_EXAMPLES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
     for path in sorted((ROOT / "tune_sgd").rglob("*.py"))
@@ -20,35 +21,25 @@ WITH_EXAMPLES = [
 ]
 
 
-def run_page(name, folder):
-    """Runs a page's Python blocks as one script, and returns its variables."""
-    page = (ROOT / "docs" / name).read_text()
-    blocks = re.findall(r"^\.\. code-block:: python\n((?:\n|   .*\n)+)", page, re.M)
-    (script := folder / "script.py").write_text("".join(map(textwrap.dedent, blocks)))
-    return runpy.run_path(str(script), run_name="__main__")
-
-
 @pytest.mark.slow
 def test_the_tutorial(small_ray, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    script = run_page("tutorial.rst", tmp_path)
+    script = run_page("tutorial")
     assert float(re.search(r"Test accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) > 93
     assert tune_sgd.load_experiment("results/budget").trials["epoch"].min() < 12
-    history = script["experiment"].history
-    assert history["lr"].nunique() > 4, "PBT mutated nothing"
-    assert history["lr"].tolist() == pytest.approx(history["config/lr"].tolist())
+    assert script["experiment"].confirm(script["trainable"], 2, 3)["count"].tolist() == [3, 3]
 
 
 def test_the_page_on_creators(small_ray, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    run_page("creators.rst", tmp_path)
+    run_page("creators")
     assert "0.1" in capsys.readouterr().out.splitlines()
 
 
 @pytest.mark.slow
 def test_the_page_on_budgets(small_ray, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    script = run_page("budget.rst", tmp_path)
+    script = run_page("budget")
     assert len(script["experiment"].history) == 30
     assert len(tune_sgd.load_experiment(script["results"]).history) == 30
     assert script["search"].best_config["x"] == pytest.approx(0.3, abs=0.01)
@@ -57,8 +48,32 @@ def test_the_page_on_budgets(small_ray, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_page_on_scripts(small_ray, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "script", tmp_path / "script"))
-    run_page("scripts.rst", tmp_path)
+    run_page("scripts")
     assert " train.py --lr=" in capsys.readouterr().out
+
+
+@pytest.mark.release
+def test_the_commands_and_the_file_of_the_page_on_scripts(small_ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "script", tmp_path / "script"))
+    run_commands("scripts")
+    Path("page.yaml").write_text(*blocks_of("scripts", "yaml"))
+    assert main(["run", "page.yaml"]) == 0
+    assert len(tune_sgd.load_experiment("results/page").trials) == 20
+
+
+@pytest.mark.release
+def test_the_readmes_command_is_the_demo(small_ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "script", tmp_path / "script"))
+    run_commands("README")
+    assert tune_sgd.load_experiment("results/train").history["val_loss"].min() < 0.2
+    words = blocks_of("README", "console")[0].partition("tune-sgd")[2].split()
+    assert set(words) <= set((ROOT / "Makefile").read_text().split())
+
+
+def test_every_page_with_python_has_a_test():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").glob("m*/test_*.py"))
+    named = {page.stem for page in PAGES if f'"{page.stem}"' in tests}
+    assert {page.stem for page in PAGES if blocks_of(page.stem, "python")} <= named
 
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
