@@ -11,10 +11,10 @@ MOSAIC_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tune_sgd/venv-mosaic
 MOSAIC_STAMP := $(MOSAIC_VENV)/.installed-$(firstword $(shell cat setup.py constraints-mosaic.txt | cksum))
 
 # The tests that also run under Composer's older torch: the first ones in CI, and all for a release.
-TORCH_TESTS := $(addprefix tests/,contract runners strategies)
-MORE_TORCH_TESTS := $(addprefix tests/,checkpoint distributed function gpu loading operator settings)
+TORCH_TESTS := $(addprefix tests/,contract)
+MORE_TORCH_TESTS := $(addprefix tests/,checkpoint distributed function gpu loading operator runners settings strategies)
 
-.PHONY: demo test test-slow test-frameworks test-mosaic bench release soak lint docs clean
+.PHONY: demo test test-slow test-frameworks test-mosaic mosaic-venv bench release soak lint docs clean
 
 demo: $(VENV)/.installed-demo
 	rm -rf examples/script/results/train
@@ -26,10 +26,12 @@ test: $(VENV)/.installed
 	$(BIN)/python $(PYTEST) -m 'not slow and not frameworks and not release' $(ARGS)
 
 test-slow: $(VENV)/.installed
-	$(BIN)/python $(PYTEST) -m 'slow and not release' $(ARGS)
+	$(BIN)/python $(PYTEST) -m 'slow and not frameworks and not release' $(ARGS)
 
 test-frameworks: $(VENV)/.installed
 	$(BIN)/python $(PYTEST) -m 'frameworks and not release' $(ARGS)
+
+mosaic-venv: $(MOSAIC_STAMP)
 
 test-mosaic: $(MOSAIC_STAMP)
 	$(MOSAIC_VENV)/bin/python $(PYTEST) tests/mosaic $(ARGS)

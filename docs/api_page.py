@@ -17,14 +17,10 @@ HEAD = """\
 API
 ===
 
-These names are public, with `MosaicTrainer`, `MosaicTrainable` and `RayLogger` in `tune_sgd.mosaic`
+These names of `tune_sgd` are public, with `MosaicTrainer`, `MosaicTrainable` and `RayLogger` in `tune_sgd.mosaic`
 (see `Composer <composer.rst>`__). All else is private. `**settings` stands for the
 `settings <settings.rst>`__. Bad input that only shows inside a worker, such as a creator's return
 value, is both a `SettingsError` and a `ReplicaError`. Python's `help` also shows examples.
-
-.. contents::
-   :local:
-   :depth: 1
 """
 NAMES = """
     sweep check init as_trainable TrialContext PyTorchTrainer PyTorchTrainable TrainingOperator
@@ -88,17 +84,20 @@ def members_of(kind):
                 yield name, text_of(member)
 
 
+def member(head, text):
+    first, _, rest = text.partition("\n\n")
+    item = filled(f"``{head}``: {first}", "- ", "  ")
+    return f"{item}\n\n{textwrap.indent(rest, '  ')}\n" if rest else item
+
+
 def section(name):
     thing = pkgutil.resolve_name(f"tune_sgd.{name}")
-    parts = [f"{name}\n{'-' * len(name)}"]
-    if not name.endswith(NO_CALL):
-        parts.append(filled(f"``{call_of(f'tune_sgd.{name}', thing)}``"))
-    parts.append(text_of(thing))
+    first, _, rest = text_of(thing).partition("\n\n")
+    call = "" if name.endswith(NO_CALL) else f"``{call_of(name, thing)}``: "
+    parts = [f"{name}\n{'-' * len(name)}", filled(call + first), rest]
     if inspect.isclass(thing) and not name.endswith(NO_MEMBERS):
-        members = (
-            f"``{head}``\n{textwrap.indent(text, '   ')}" for head, text in members_of(thing)
-        )
-        parts.append("\n".join(members))
+        members = "\n".join(member(*each) for each in members_of(thing)).strip()
+        parts += ["Its members:" * bool(members and rest), members]
     return "\n\n".join(filter(None, parts))
 
 

@@ -35,7 +35,7 @@ def test_the_gan_learns_the_ring(no_actors):
     assert radii.std() < 0.5
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_text_classifier_learns(no_actors, tmp_path):
     transformers = pytest.importorskip("transformers")
     script = example("text_classifier.py")
@@ -73,7 +73,7 @@ def test_the_docs_show_the_loop_as_a_small_change_to_a_script_that_runs(fashion_
     assert float(capsys.readouterr().out) > 0.5
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_own_loop_under_pbt(small_ray, tmp_path, fashion_folder):
     options = ["--population=2", "--epochs=3", "--samples=4000", f"--storage={tmp_path}"]
     script = example("own_loop.py")

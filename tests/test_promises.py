@@ -8,7 +8,7 @@ from hypothesis import Phase, given, settings
 
 from tests.draws import Checker, draws
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 
 def test_the_promises_hold_on_random_trainings(request):

@@ -131,6 +131,7 @@ def test_a_missing_extra_says_how_to_install_it(extra, missing):
     assert f"pip install '.[{extra}]'" in ran.stderr
 
 
+@pytest.mark.release
 def test_the_lightning_example(small_ray, tmp_path, fashion_folder):  # noqa: F811
     script = example("lightning_fashion.py")
     cloudpickle.register_pickle_by_value(script["fashion_mnist"])
@@ -139,6 +140,7 @@ def test_the_lightning_example(small_ray, tmp_path, fashion_folder):  # noqa: F8
     )
 
 
+@pytest.mark.release
 def test_the_transformers_example(small_ray, tmp_path):
     import transformers
 

@@ -67,7 +67,7 @@ def global_batches(trainer):
     return [sum(parts, []) for parts in zip(*trainer.apply_all_operators(take), strict=True)]  # noqa: RUF017
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_rows_are_read_once_in_a_new_order_that_outlasts_a_kill_and_a_resize(
     big_ray, files, tmp_path
 ):

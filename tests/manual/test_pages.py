@@ -21,7 +21,7 @@ WITH_EXAMPLES = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_tutorial(small_ray, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     script = run_page("tutorial")
@@ -36,7 +36,7 @@ def test_the_page_on_creators(small_ray, tmp_path, monkeypatch, capsys):
     assert "0.1" in capsys.readouterr().out.splitlines()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_page_on_budgets(small_ray, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = run_page("budget")
@@ -45,7 +45,7 @@ def test_the_page_on_budgets(small_ray, tmp_path, monkeypatch):
     assert script["search"].best_config["x"] == pytest.approx(0.3, abs=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_page_on_scripts(small_ray, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "script", tmp_path / "script"))
     run_page("scripts")

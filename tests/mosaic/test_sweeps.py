@@ -146,8 +146,12 @@ def test_the_manuals_page_and_scoring_its_winner(small_ray, tmp_path, monkeypatc
     script = run_page("composer", {"make_trainer": make_trainer})
     assert script["result"].metrics["epoch"] > 0
     experiment = sweep(script["trainable"], {}, path="results", metric=ACCURACY, mode="max")
-    model = experiment.best_model(make_trainer)
+
+    def make_model(config):
+        return composer.models.ComposerClassifier(toys.classifier(config), num_classes=3)
+
+    model = experiment.best_model(make_model)
     inputs, targets = toys.points(20, classes=3).tensors
     expected = model((inputs, targets)).argmax(1).eq(targets).float().mean()
-    scores = experiment.evaluate(make_trainer, toys.points(20, classes=3))
+    scores = experiment.evaluate(make_model, toys.points(20, classes=3))
     assert scores["test_accuracy"] == pytest.approx(expected.item())

@@ -54,7 +54,7 @@ class Located(TrainingOperator):
         return super().validate(iterator, info) | {f"node_{self.world_rank}": node_id()}
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_trial_spread_over_nodes_with_storage_that_is_not_local(cluster, tmp_path):
     class Coordinator(
         sweeps.trainable(

@@ -70,7 +70,7 @@ def pretend_cuda():
     rendezvous.select_device = select_device
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_trials_never_share_a_gpu(start_ray, tmp_path, monkeypatch):
     names = ["4", "5", "GPU-6a", "7"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(names))

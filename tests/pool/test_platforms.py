@@ -77,7 +77,7 @@ with PyTorchTrainer(**toys.REGRESSION | faults | {"timeout_s": 3}, num_workers=2
 """
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_stuck_replica_is_asked_for_its_stack_under_ray_client(small_ray, tmp_path):
     pytest.importorskip("grpc")
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -19,6 +19,7 @@ from tests.trial import sweeps
 from tune_sgd import PyTorchTrainer, ReplicaError, TuneSGDError, load_model
 from tune_sgd.utils.serialization import Serialized
 
+pytestmark = pytest.mark.slow
 STUCK = r"(?s)Rank 1 on .* is stuck.*timeout_s=3.*in stuck_in_here"
 
 
@@ -106,7 +107,6 @@ def test_a_death_in_a_save_and_a_rank_that_stays_blocked(tmp_path):
     assert_close(toys.flat(load_model(tmp_path / "run.pt", toys.mlp)), plain_training())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("any_trainer", "backend", "fault", "message"),
     [

@@ -66,6 +66,7 @@ trainer._session.change(lambda runner: runner.update_scheduler("high"))
 """
 
 
+@pytest.mark.release
 def test_mypy_checks_keywords_and_calls_on_replicas(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "mistakes.py").write_text(MISTAKES)

@@ -27,7 +27,7 @@ from tune_sgd import (
 from tune_sgd.errors import ReplicaLostError
 from tune_sgd.pool.pool import Pool
 
-pytestmark = needs_fsdp
+pytestmark = [needs_fsdp, pytest.mark.slow]
 
 
 class Block(nn.Module):

@@ -15,6 +15,7 @@ from tests.trial import sweeps
 from tune_sgd import SettingsError
 from tune_sgd.cli import main
 
+pytestmark = pytest.mark.slow
 SPACE = {"x": tune.uniform(0, 1)}
 TRAINABLE = tune_sgd.as_trainable(by_budget.train, num_workers=0)
 
@@ -79,7 +80,7 @@ def test_failed_and_diverged_trials_cost_one_iteration_each(small_ray, tmp_path)
     assert trials["training_iteration"].fillna(0).tolist() == [0, 1, 3]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_code_that_always_fails_does_not_use_up_the_budget(small_ray, tmp_path):
     trainable = tune_sgd.as_trainable(lambda config, trial: config["x"] / 0, num_workers=0)
     with pytest.raises(tune_sgd.TuneSGDError, match="ZeroDivisionError"):
@@ -87,7 +88,6 @@ def test_code_that_always_fails_does_not_use_up_the_budget(small_ray, tmp_path):
     assert len(tune_sgd.load_experiment(tmp_path).trials) < 25
 
 
-@pytest.mark.slow
 def test_code_that_a_pause_would_change_is_only_stopped(small_ray, tmp_path):
     def train(config, trial):
         counter = itertools.count(1)
@@ -100,7 +100,6 @@ def test_code_that_a_pause_would_change_is_only_stopped(small_ray, tmp_path):
     assert {1, 6} <= set(rows.groupby("trial_id").size())
 
 
-@pytest.mark.slow
 def test_a_script_is_searched_by_budget(small_ray, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "import sys\nfor n in range(1, 7): print('loss', float(sys.argv[2]) + 1 / n)"
@@ -114,14 +113,13 @@ def test_a_script_is_searched_by_budget(small_ray, tmp_path, monkeypatch):
     assert len(tune_sgd.load_experiment("results/train").history) == lengths.sum()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_by_the_clock_the_leader_is_finished(small_ray, tmp_path):
     clock = {"search": "adaptive", "time_budget_s": 12, "max_iterations": 6}
     trials = tune_sgd.sweep(TRAINABLE, SPACE, path=tmp_path, metric="loss", **clock).trials
     assert {1, 6} <= set(trials["epoch"])
 
 
-@pytest.mark.slow
 def test_a_killed_search_goes_on(small_ray, tmp_path):
     killed = subprocess.run([sys.executable, "-m", by_budget.__name__, tmp_path, "24", "15"])
     assert killed.returncode == -9

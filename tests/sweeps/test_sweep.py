@@ -22,7 +22,7 @@ from tests.sweeps import killed
 from tests.trial import sweeps
 from tune_sgd import SettingsError, TuneSGDError, sweep
 from tune_sgd.sweeps import front
-from tune_sgd.sweeps.messages import AddConfig, StopSweep, StopTrial
+from tune_sgd.storage.commands import AddConfig, StopSweep, StopTrial
 from tune_sgd.sweeps.study import Study
 
 RATES = {"lr": tune.loguniform(1e-3, 0.3)}

@@ -13,6 +13,7 @@ from tests.trial import sweeps
 from tune_sgd import SettingsError
 from tune_sgd.cli import main
 
+pytestmark = pytest.mark.slow
 LUCKY = 7
 
 
@@ -24,7 +25,6 @@ def train(config, trial):
         trial.report(loss=config["x"] + noise - 5 * luck + (epoch == 1))
 
 
-@pytest.mark.slow
 def test_confirm_finds_a_lucky_winner_out(small_ray, tmp_path):
     trainable = tune_sgd.as_trainable(train, num_workers=0, seed=LUCKY)
 
@@ -54,7 +54,7 @@ def test_confirm_finds_a_lucky_winner_out(small_ray, tmp_path):
     assert "a new best since confirm" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_command_confirms_a_script_and_sees_a_fixed_seed(
     small_ray, tmp_path, monkeypatch, capsys
 ):
@@ -84,7 +84,6 @@ def model(config):
     return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 3))
 
 
-@pytest.mark.slow
 def test_refit_repeats_the_winner_and_takes_changes(small_ray, tmp_path):
     creators = {"model_creator": model, "data_creator": some_data}
     trainable = sweeps.trainable(**creators, loss_creator=nn.CrossEntropyLoss, seed=None)

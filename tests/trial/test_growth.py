@@ -205,6 +205,7 @@ sweeps.run(test_growth.trainable(max_workers=2), sys.argv[2])
 """
 
 
+@pytest.mark.release
 def test_nothing_borrowed_outlives_a_killed_driver(big_ray, tmp_path):
     command = [sys.executable, "-c", DRIVER, ray.get_runtime_context().gcs_address, tmp_path]
     with subprocess.Popen(command, cwd=ROOT) as driver:

@@ -35,7 +35,7 @@ from tune_sgd.patches.tune.pbt import skip_cloned_numbers
 from tune_sgd.patches.tune.storage import storage_of
 from tune_sgd.storage.folder import Folder
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 
 class Counter(tune.Trainable):
@@ -539,7 +539,8 @@ def test_if_no_run_can_be_asked_what_it_needs_all_is_installed(monkeypatch):
     assert set(base.installed) == base.WORKAROUNDS.keys() - {"prepare_run"}
 
 
-ALWAYS = "take_old_name stage_apart spare_users_files prepare_run count_kills forbid_retry"
+ALWAYS = "take_old_name stage_apart spare_users_files prepare_run"
+MEMORY = "count_kills forbid_retry"
 PLAIN = "tell_new_actor tell_reused_actor store_new_trial_here find_checkpoint_here"
 TUNES_LOGGERS = "keep_rows quote_formulas"
 REUSE = "count_death_once tell_idle_actors keep_pool"
@@ -588,7 +589,7 @@ def test_a_run_installs_only_what_it_needs(small_ray, tmp_path, run):
         sweeps.fit(trainable, tmp_path, 1, {}, options(), reuse_actors=False)
     else:
         sweeps.run(trainable, tmp_path, 1, **options())
-    assert sorted(base.installed) == sorted(" ".join([ALWAYS, *expected]).split())
+    assert sorted(base.installed) == sorted(" ".join([ALWAYS, MEMORY, *expected]).split())
 
 
 def test_another_packages_run_installs_nothing(small_ray, tmp_path):
