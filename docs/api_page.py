@@ -17,10 +17,9 @@ HEAD = """\
 API
 ===
 
-These names of `tune_sgd` are public, with `MosaicTrainer`, `MosaicTrainable` and `RayLogger` in `tune_sgd.mosaic`
-(see `Composer <composer.rst>`__). All else is private. `**settings` stands for the
-`settings <settings.rst>`__. Bad input that only shows inside a worker, such as a creator's return
-value, is both a `SettingsError` and a `ReplicaError`. Python's `help` also shows examples.
+These names of `tune_sgd` are public, and those of `tune_sgd.mosaic <composer.rst>`__. `**settings`
+stands for the `settings <settings.rst>`__. Bad input that only shows inside a worker is both a
+`SettingsError` and a `ReplicaError`. Python's `help` also shows examples.
 """
 NAMES = """
     sweep check init as_trainable TrialContext PyTorchTrainer PyTorchTrainable TrainingOperator

@@ -10,6 +10,7 @@ from tests.sweeps.studies import TRAINABLE
 from tune_sgd import SettingsError, load_experiment
 from tune_sgd.analysis.confirmation import compare
 from tune_sgd.analysis.edges import edge_note
+from tune_sgd.analysis.result_table import Goal
 from tune_sgd.storage.store import Store
 from tune_sgd.sweeps.arguments import Plan
 from tune_sgd.sweeps.study import Study
@@ -103,5 +104,5 @@ def test_a_winner_at_an_edge_is_named(tmp_path, domain, winner, other, words):
     trial = study.ask().trial_id
     Sweep(tmp_path).attempt(trial, initial[0], [1])
     (tmp_path / f"trial_{trial}").rename(tmp_path / trial)
-    note = edge_note(load_experiment(tmp_path)._results, 0)
+    note = edge_note(load_experiment(tmp_path)._results, Goal("val_loss", "min"), 0)
     assert note is None if words is None else f"net/x={winner} is {words}" in note

@@ -70,6 +70,8 @@ def test_a_trial_from_another_trains_on_its_weights_and_can_be_refitted(small_ra
     lineage = experiment.lineage(experiment.trials["trial_id"][1])
     assert lineage["lr"].tolist() == [0.001, 0.001, 0.05, 0.05]
 
+    assert "Up to iteration 2, in trial" in (tmp_path / "report.html").read_text()
+
     torch.manual_seed(7)
     model = toys.mlp({})
     for lr in lineage["lr"]:

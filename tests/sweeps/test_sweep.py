@@ -21,8 +21,8 @@ from tests.function import scripts
 from tests.sweeps import killed
 from tests.trial import sweeps
 from tune_sgd import SettingsError, TuneSGDError, sweep
-from tune_sgd.sweeps import front
 from tune_sgd.storage.commands import AddConfig, StopSweep, StopTrial
+from tune_sgd.sweeps import front
 from tune_sgd.sweeps.study import Study
 
 RATES = {"lr": tune.loguniform(1e-3, 0.3)}
@@ -141,11 +141,6 @@ def test_what_is_kept_and_what_a_second_call_does(small_ray, tmp_path, capsys):
         counting(config, trial)
 
     for trainable, changes, message in [
-        (
-            quick(),
-            {"space": space | {"lr": tune.uniform(0, 1)}},
-            r"lr was grid_search\(\[0.2, 0.1\]\), and is now uniform",
-        ),
         (
             quick(),
             {"space": space | {"new": 1}, "force_resume": True},

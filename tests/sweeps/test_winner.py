@@ -117,6 +117,8 @@ def loop(config, trial):
 def test_the_winner_of_a_function_scores_other_data(small_ray, tmp_path):
     trainable = tune_sgd.as_trainable(loop, num_workers=0)
     experiment = tune_sgd.sweep(trainable, {"lr": 0.2}, path=tmp_path, metric="loss")
+    with pytest.raises(SettingsError, match="Give the function"):
+        experiment.predict(experiment.best_model(model), [])
     data = toys.points(37, seed=5, classes=3)
     inputs, targets = data.tensors
     outputs = experiment.best_model(model)(inputs).detach()

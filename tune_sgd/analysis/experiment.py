@@ -80,6 +80,8 @@ class Experiment:
         self.history = self._results.rows.copy(deep=False)
         #: Gives a trial's last config with its objects. Only `sweep` has those at hand.
         self._whole_config: Callable[[str], Mapping[str, Any]] = lambda trial_id: {}
+        #: Whether a command has ended the call of `sweep` that returned it.
+        self._was_stopped = False
 
     def __repr__(self) -> str:
         trials = len(self._results.states)
@@ -205,6 +207,8 @@ class Experiment:
         table = retraining.confirm(results, folder, trainable, *counts, progress)
         results.read_confirmation()
         report.write(results, results.goal(None, None), report.path_in(folder))
+        if progress:
+            print(report.winner(results, results.goal(None, None)))
         names = [name for name in results.searched if name != "config/seed"]
         return results.rows[names].iloc[table.index].join(table).reset_index(drop=True)
 
@@ -301,6 +305,8 @@ class Experiment:
         """The model of `best_checkpoint`, as `load_model` gives it."""
         from tune_sgd.checkpoint.models import model_from
 
+        if hasattr(model_creator, "training"):
+            raise SettingsError("model_creator is a model. Give the function that builds one.")
         _, checkpoint = self._best(metric, mode)
         name = self._results.folder.path_of(
             checkpoint.trial_folder, checkpoint.name, CHECKPOINT_FILE

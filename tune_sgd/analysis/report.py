@@ -101,7 +101,8 @@ def winner(results: ResultTable, goal: Goal) -> str:
     config = ", ".join(f"{name}={value}" for name, value in best["config"].items())
     place = f"trial {best['trial']}, iteration {best['iteration']}"
     line = f"Best {goal.metric}: {best['score']} ({place})"
-    lines = [line, config and f"  with {config}", best["verdict"], best["edge"]]
+    lines = [line, config and f"  with {config}", best["schedule"], best["edge"]]
+    lines.append(results.confirmed(goal) and best["verdict"])
     return "\n".join(filter(None, lines))
 
 
@@ -177,9 +178,22 @@ def _best(results: ResultTable, goal: Goal) -> dict[str, Any]:
         "checkpoint": checkpoint and f"{checkpoint.trial_folder}/{checkpoint.name}",
         "is_script": any(COMMAND_FILE in each.entries for each in results.folder.trials),
         "caveat": caveat,
-        "edge": edge_note(results, number),
+        "edge": edge_note(results, goal, number),
+        "schedule": _schedule_note(results, number),
         "verdict": _verdict(results, goal),
     }
+
+
+def _schedule_note(results: ResultTable, row: int) -> str | None:
+    rows = results.ancestry(row)
+    is_other = rows[results.searched].map(repr).ne(rows[results.searched].map(repr).iloc[-1])
+    if not len(earlier := rows[is_other.any(axis=1)]):
+        return None
+    last = earlier.iloc[-1]
+    return (
+        f"Up to iteration {last['training_iteration']}, in trial {last['trial_id']}, it trained "
+        "with other values. lineage shows them, and refit repeats them."
+    )
 
 
 def _verdict(results: ResultTable, goal: Goal) -> str | None:
@@ -194,7 +208,8 @@ def _verdict(results: ResultTable, goal: Goal) -> str | None:
     if not any(each["std"] for each in configs):
         return "Each seed gave the same score, so confirm could measure no noise."
     if ties := sum(each["within_noise"] for each in others):
-        return f"{mean} Its lead over {ties} of the {len(others)} other configs is within noise."
+        tie = f"Its lead over {ties} of the {len(others)} other configs is within noise."
+        return f"{mean} {tie}" + " So few seeds show only a very large gap." * (first["count"] < 5)
     return f"{mean} Its lead is more than noise." if others else mean
 
 

@@ -133,7 +133,8 @@ class ResultTable:
         )
         if metric not in known and not is_hyperparameter:
             shown = listed(self.metric_names(), 60)
-            raise SettingsError(f"Unknown metric {metric!r}. These are known: {shown}.")
+            guess = f" Did you mean 'config/{metric}'?" * (f"config/{metric}" in self.rows)
+            raise SettingsError(f"Unknown metric {metric!r}.{guess} These are known: {shown}.")
         if metric == self.folder.metric:
             mode = mode or self.folder.mode
         mode = implied_mode(metric) if mode is None else mode

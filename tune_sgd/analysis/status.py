@@ -96,8 +96,10 @@ def _part(done: int, whole: int | None) -> str:
 def _table(title: str, rows: list[dict[str, Any]], metric: str) -> list[str]:
     if not rows:
         return []
+    iteration = "iteration" if title == "Running" else "best at"
+    names = {"score": metric, "trial_id": "trial", "iteration": iteration}
     own = [key for key in rows[0] if key != "config"]
-    cells = [[{"score": metric, "trial_id": "trial"}.get(key, key) for key in own]]
+    cells = [[names.get(key, key) for key in own]]
     cells[0] += rows[0]["config"]
     for row in rows:
         cells.append(["-" if row[key] is None else shown(row[key]) for key in own])

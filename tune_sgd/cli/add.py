@@ -13,7 +13,12 @@ from tune_sgd.errors import SettingsError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="DIR", help="the sweep's folder")
-    add("values", nargs="+", metavar="KEY=VALUE", help="such as lr=0.01 or net.width=64")
+    add(
+        "values",
+        nargs="+",
+        metavar="KEY=VALUE",
+        help="with no dashes, such as lr=0.01 or net.width=64",
+    )
     add("--from", dest="start_from", metavar="TRIAL", help="takes its weights and its other values")
 
 

@@ -25,7 +25,7 @@ def main(args: argparse.Namespace) -> int:
     metric = keywords["metric"]
     if metric not in experiment.history or experiment.history[metric].isna().all():
         return 1
-    if args.confirm is not None:
+    if args.confirm is not None and not experiment._was_stopped:
         print(experiment.confirm(trainable, seeds=args.confirm).to_string(index=False))
     if issubclass(trainable, ScriptTrainable):
         print(f"Its files: {experiment.best_folder()}\nIts command: {experiment.best_command()}")

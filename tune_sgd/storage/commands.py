@@ -49,10 +49,11 @@ def stop(folder: Path, trial_id: str | None) -> str:
     """Gives the command, and returns what to tell the user."""
     ledger = read_ledger(folder)
     if trial_id is None:
-        _write(folder, {"command": "stop", "trial": None})
+        file = _write(folder, {"command": "stop", "trial": None})
         if heartbeat.read(folder) is None:
-            return "The sweep is not running. Its next call will end at once."
-        return "The sweep will end after the current iterations. The same call goes on later."
+            undo = f"To take that back, delete {file}"
+            return f"The sweep is not running, so its next call will end at once. {undo}"
+        return "The sweep will end after the current iterations. Run it again to go on."
     if trial_named(ledger, trial_id).end not in OPEN_ENDS:
         return f"Trial {trial_id} has already ended."
     _write(folder, {"command": "stop", "trial": trial_id})
@@ -108,7 +109,8 @@ def last_checkpoint(folder: Path, ledger: Ledger, trial_id: str) -> tuple[Path, 
         checkpoint = folder / trial_id / event.get("checkpoint", "")
         if event.get("id") == trial_id and "checkpoint" in event and checkpoint.is_dir():
             return checkpoint, event["result"]["training_iteration"]
-    raise SettingsError(f"{start}, since it has no checkpoint. A sweep with keep=None keeps all.")
+    fix = " A sweep with keep=None keeps all." * bool(trial.checkpoint)
+    raise SettingsError(f"{start}, since it has no checkpoint.{fix}")
 
 
 def known_values(ledger: Ledger) -> dict[tuple[str, ...], list[Any]]:
@@ -139,7 +141,9 @@ def _check_value(path: tuple[Any, ...], value: Any, known: Mapping[Any, list[Any
         raise unknown_key(name, names)
     seen = known[path]
     if isinstance(value, str) and seen and all(map(is_number, seen)):
-        raise SettingsError(f"{name}={value!r} cannot be used. Give a number, such as {seen[0]}.")
+        raise SettingsError(
+            f"{name}={value!r} cannot be used. Give a number, such as {seen[0]:.2g}."
+        )
     if isinstance(value, str) and seen and all(isinstance(v, history.ObjectName) for v in seen):
         raise SettingsError(
             f"{name}={value!r} is text, but this key takes an object. Give that to Experiment.add."
@@ -152,6 +156,8 @@ def _when(folder: Path, what: str) -> str:
     return f"{what} as soon as it can."
 
 
-def _write(folder: Path, command: dict[str, Any]) -> None:
-    with replacing(folder / FOLDER / f"{time.time_ns()}_{uuid.uuid4().hex[:8]}.json") as partial:
+def _write(folder: Path, command: dict[str, Any]) -> Path:
+    file = folder / FOLDER / f"{time.time_ns()}_{uuid.uuid4().hex[:8]}.json"
+    with replacing(file) as partial:
         partial.write_text(json.dumps(command))
+    return file

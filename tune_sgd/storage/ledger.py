@@ -180,7 +180,7 @@ class Ledger:
 def read_ledger(folder: Path) -> Ledger:
     """For a process that only watches the sweep, or gives it commands."""
     if not (folder / FILE).is_file():
-        fix = "Give the `path` of a call of sweep, or of `tune-sgd run`."
+        fix = "Give the `path` of sweep or `tune-sgd run`. One that is starting needs a moment."
         if inside := sorted(folder.glob(f"*/{FILE}")):
             fix = f"Did you mean {inside[0].parent}?"
         raise SettingsError(f"{folder} holds no sweep that can be steered. {fix}")

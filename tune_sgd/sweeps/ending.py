@@ -13,6 +13,7 @@ def finish(
 ) -> None:
     """Writes the report and prints the winner. Raises if every trial has failed."""
     results = experiment._results
+    experiment._was_stopped = study.is_told_to_stop
     path = report.path_in(study.path)
     goal = report.goal_of(results, None, None)
     trials = list(study.ledger.trials.values())
@@ -24,7 +25,7 @@ def finish(
             f"first error was {trials[0].error}"
         )
     if study.is_told_to_stop:
-        print("The sweep was told to stop. The same call goes on.", file=sys.stderr)
+        print("The sweep was told to stop. Run it again to go on.", file=sys.stderr)
     elif not has_run:
         print(
             f"{study.path} already holds this sweep, so nothing was trained. To extend it, raise "
@@ -34,7 +35,7 @@ def finish(
     lacking = "a finite score" if len(results.rows) else "a result yet"
     print(report.winner(results, goal) if goal else f"No trial has {lacking}.")
     if any(trial.end is None for trial in trials):
-        print("Some trials are not finished. The same call goes on with them.")
+        print("Some trials are not finished. Run it again to go on with them.")
     if failed := sum(trial.end == "failed" for trial in trials):
         fix = "force_resume=True (--force-resume) retries them."
         short = sum(trial.ran_out_of_memory for trial in trials)

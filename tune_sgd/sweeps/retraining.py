@@ -92,7 +92,7 @@ def refit(results: ResultTable, folder: Path, trainable: object, changes: dict[s
     path = folder / "tune_sgd_refit" / _folder_name(trainable, name, iterations, checksum(changes))
     # As searched keys, so that the check refuses one that nothing reads.
     space = {key: tune.choice([changes[key]]) for key in new_keys}
-    trial = _run(trainable, path, {name: schedule}, _TO_THE_END, iterations, space, True)[name]
+    trial = _run(trainable, path, {name: schedule}, _TO_THE_END, iterations, space, False)[name]
     if trial.result.get("diverged"):
         raise TuneSGDError(f"The refit has diverged. Its results are in {path}.")
     return path / trial.id / str(trial.checkpoint)
