@@ -59,7 +59,7 @@ def text_of(thing):
             start = "Raises " if title == "Raises" else ""
             entries = re.split(r"\n(?=\S)", textwrap.dedent(part))
             items += [start + "`{}`:{}".format(*each.split(":", 1)) for each in entries]
-    paragraphs = [filled(each) for each in text.split("\n\n")]
+    paragraphs = [each if each.startswith("- ") else filled(each) for each in text.split("\n\n")]
     listed = "\n".join(filled(item, "- ", "  ") for item in items)
     return "\n\n".join(filter(None, [*paragraphs, listed]))
 

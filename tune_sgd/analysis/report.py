@@ -209,7 +209,9 @@ def _verdict(results: ResultTable, goal: Goal) -> str | None:
         return "Each seed gave the same score, so confirm could measure no noise."
     if ties := sum(each["within_noise"] for each in others):
         tie = f"Its lead over {ties} of the {len(others)} other configs is within noise."
-        return f"{mean} {tie}" + " So few seeds show only a very large gap." * (first["count"] < 5)
+        return f"{mean} {tie}" + (
+            " So few seeds show only a very large gap." if first["count"] < 5 else ""
+        )
     return f"{mean} Its lead is more than noise." if others else mean
 
 
