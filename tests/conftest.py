@@ -130,6 +130,15 @@ def wait_until(condition, limit_s=30):
     return met
 
 
+def is_alive(process):
+    """Takes a process or its id, which may end at any moment."""
+    try:
+        process = psutil.Process(process) if isinstance(process, int) else process
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def has_all_cpus():
     import ray
 

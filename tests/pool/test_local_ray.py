@@ -21,7 +21,7 @@ from ray._private.runtime_env import uv_runtime_env_hook
 
 import tune_sgd
 from tests import toys
-from tests.conftest import ROOT, wait_until
+from tests.conftest import ROOT, is_alive, wait_until
 from tests.trial import sweeps
 from tune_sgd import PyTorchTrainer, SettingsError
 from tune_sgd.patches.local_ray import fork_server, shim
@@ -341,7 +341,7 @@ def test_no_process_outlives_the_driver(ending):
                     driver.wait(0.05)
 
     def running():
-        return [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+        return [p for p in family if is_alive(p)]
 
     # Left to Ray, its agents stay for a minute.
     assert wait_until(lambda: not running(), 10), running()

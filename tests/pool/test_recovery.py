@@ -11,7 +11,7 @@ import ray
 from ray import tune
 
 from tests import toys
-from tests.conftest import BIG_RAY, ROOT, leftovers, wait_until
+from tests.conftest import BIG_RAY, ROOT, is_alive, leftovers, wait_until
 from tests.faults import fired, with_faults
 from tests.quick_trainer import QuickTrainer
 from tests.toys import BUCKETS, PLAIN, REGRESSION, assert_close, plain_training, weights
@@ -237,7 +237,7 @@ def test_a_killed_driver_leaves_no_plain_process():
         family = [psutil.Process(int(pid)) for pid in ranks]
         driver.kill()
     assert (imported_ray, len(family)) == ("False", 2)
-    assert wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+    assert wait_until(lambda: not any(map(is_alive, family)))
 
 
 def test_a_killed_driver_leaves_nothing(big_ray):
@@ -260,4 +260,4 @@ def test_a_killed_driver_leaves_nothing(big_ray):
         ]
         driver.kill()
     assert len(family) >= 2
-    assert wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+    assert wait_until(lambda: not any(map(is_alive, family)))

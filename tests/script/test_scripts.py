@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-from tests.conftest import ROOT, wait_until
+from tests.conftest import ROOT, is_alive, wait_until
 from tests.script.conftest import Scripts
 from tune_sgd import SettingsError
 from tune_sgd.script.command import DEFAULT
@@ -144,7 +144,7 @@ def test_a_killed_replica_leaves_no_process(trials, tmp_path):
     server = psutil.Process(pids_of(scripts)[0]).parent()
     os.kill(trials.on_ranks(os.getpid)[0], signal.SIGKILL)
     assert wait_until(lambda: not any(map(psutil.pid_exists, pids_of(scripts))))
-    assert wait_until(lambda: not server.is_running() or server.status() == "zombie")
+    assert wait_until(lambda: not is_alive(server))
 
 
 def test_an_interrupted_script_runs_again_and_no_result_counts_twice(scripts):

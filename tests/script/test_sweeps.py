@@ -6,12 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 from ray import tune
 
 import tune_sgd
-from tests.conftest import ROOT, wait_until
+from tests.conftest import ROOT, is_alive, wait_until
 from tune_sgd.cli import main
 
 SCRIPT = """
@@ -113,10 +112,9 @@ tune_sgd.report(loss=0)
     driver.send_signal(signal.SIGKILL)
     driver.wait()
 
-    def lives(pid):
-        return psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"
-
-    assert wait_until(lambda: not any(lives(int(pid)) for pid in Path("pids").read_text().split()))
+    assert wait_until(
+        lambda: not any(is_alive(int(pid)) for pid in Path("pids").read_text().split())
+    )
     subprocess.run(command, check=True)
     assert tune_sgd.load_experiment("results/sweep").history["loss"].tolist() == [2, 1, 2 / 3, 0]
 
