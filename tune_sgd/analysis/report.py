@@ -186,7 +186,8 @@ def _best(results: ResultTable, goal: Goal) -> dict[str, Any]:
 
 def _schedule_note(results: ResultTable, row: int) -> str | None:
     rows = results.ancestry(row)
-    is_other = rows[results.searched].map(repr).ne(rows[results.searched].map(repr).iloc[-1])
+    values = rows[results.searched].map(repr)
+    is_other = values.ne(values.iloc[-1])
     if not len(earlier := rows[is_other.any(axis=1)]):
         return None
     last = earlier.iloc[-1]

@@ -117,7 +117,7 @@ class Configs:
             seen.add(key)
             yield from configs
 
-    def _sample(self, *number: int | str) -> list[Config]:
+    def _sample(self, *number: int) -> list[Config]:
         seed = derive_seed("configs", self._plan.seed, *number)
         return list(variants(self._plan.space, seed))
 

@@ -44,7 +44,7 @@ def withdraw(shown_controller: Any, trial: Trial) -> None:
 
 
 def drop_running_means(trial: Any) -> None:
-    """Tune keeps two queues for each key of an ended trial, which are half of its memory."""
+    """Tune keeps two queues for each key of an ended trial, and nothing reads them."""
     with warning_if_changed("a long sweep takes more memory"):
         replace(trial.run_metadata, metric_n_steps={})
 
