@@ -3,6 +3,7 @@
 import functools
 import random
 import re
+import time
 
 import numpy as np
 import pytest
@@ -215,6 +216,29 @@ def test_augmentation_with_a_generator_of_its_own_is_chance(trials, seed, compar
         loop(data=Jittered(seed))(config, trial)
 
     assert finding(trials.of(train), comparison).outcome == "same"
+
+
+@pytest.mark.parametrize("comparison", ["workers", "pause"])
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_timing_of_any_name_is_no_difference_and_hides_none(trials, comparison, is_wrong):
+    def train(config, trial):
+        model, optimizer, loader = prepared(config, trial)
+        state = type("Unsaved", (), {"epochs": 0})
+        for _ in trial.epochs(4):
+            start, total = time.monotonic(), 0.0
+            for x, y in loader:
+                # Each sample costs the same, and the first epoch of a process warms up.
+                time.sleep(len(x) / (300 if state.epochs else 100))
+                step(optimizer, loss := mean_loss(model, x, y))
+                total += loss.item() * len(x)
+            state.epochs += 1
+            wrong = {"sentiment": total * state.epochs} if is_wrong else {}
+            trial.report(took=round(time.monotonic() - start, 1), **wrong)
+
+    found = finding(trials.of(train), comparison)
+    assert (found.outcome, "'sentiment'" in found.detail) == (
+        ("differs", True) if is_wrong else ("same", False)
+    )
 
 
 KINDS = ["resnet", "language_model", "gan", "vae", "contrastive"]

@@ -14,6 +14,7 @@ from tests.quick_trainer import processes
 from tests.sweeps.studies import Counting, iterate
 from tests.trial import sweeps
 from tune_sgd.errors import OUT_OF_MEMORY, ReplicaLostError, ReplicaMemoryError
+from tune_sgd.pool.watch import Watch
 from tune_sgd.sweeps.messages import Ended
 from tune_sgd.utils import memory
 
@@ -94,6 +95,17 @@ def test_halved_micro_batches_learn_the_same(by_hand, tmp_path, workers, is_kill
         assert result.get("micro_batch_size") == (8 if iteration else None)
         assert result["global_step"] == expected["global_step"]
         (tmp_path / "late").touch()
+
+
+def test_a_kill_is_seen_however_soon_it_follows_the_call(by_hand, monkeypatch):
+    def after_the_replies(watch, replies, *args, **kwargs):
+        watch.launcher.wait(replies, len(replies), 60)
+        return collect(watch, replies, *args, **kwargs)
+
+    collect = Watch.collect
+    monkeypatch.setattr(Watch, "collect", after_the_replies)
+    with pytest.raises(ReplicaMemoryError):
+        by_hand(most=0, layer="norm", statistics=str(memory.STATISTICS), counted=1).train()
 
 
 def test_a_restored_trial_halves_from_its_checkpoint(by_hand, tmp_path):

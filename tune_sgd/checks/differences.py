@@ -16,6 +16,8 @@ _MARGIN = 4
 _SEEDS = 3
 #: While chance moves the gradients, a metric counts only if it differs by this much.
 _GROSS = 0.25
+#: Nondeterministic kernels move a metric by less than this.
+_ROUNDING = 1e-4
 _DIVERGED = 1e15
 
 
@@ -44,16 +46,20 @@ class Difference(NamedTuple):
 def true_difference(
     pair: Callable[[int], tuple[Numbers, Numbers]],
     control: Callable[[int, bool], Numbers],
+    slowed: Callable[[], Numbers],
     tolerance: Callable[[str], float],
 ) -> Difference | None:
     """The first quantity that differs beyond its `tolerance`, and beyond chance.
 
     `pair(seed)` gives what is expected and what is found. `control(seed, has_other_draws)`
     repeats the expected run. Good code seldom needs a control run, and hardly ever a second seed.
+    `slowed()` repeats the first seed's expected run exactly, but more slowly.
     """
     suspects: dict[str, Difference] | None = None
+    first: Numbers | None = None
     for seed in range(_SEEDS):
         expected, found = pair(seed)
+        first = first or expected
         names = [LEARNING, *expected.metrics] if suspects is None else list(suspects)
         if not any(_beyond(name, expected, found, None, tolerance) for name in names):
             return None
@@ -64,7 +70,20 @@ def true_difference(
         if not suspects:
             return None
     assert suspects
-    return next(iter(suspects.values()))
+    assert first
+    if LEARNING in suspects:
+        return suspects[LEARNING]
+    again = slowed()
+    return next((d for name, d in suspects.items() if not _is_timing(name, first, again)), None)
+
+
+def _is_timing(name: str, run: Numbers, slowed: Numbers) -> bool:
+    """Whether the metric has moved with the clock, further than the gradients explain."""
+    if name not in slowed.metrics:
+        return True
+    floor = max(map(distance, run.learning, slowed.learning), default=0.0)
+    moved = distance(run.metrics[name], slowed.metrics[name])
+    return moved > min(max(_MARGIN * floor, _ROUNDING), _GROSS)
 
 
 def distance(first: np.ndarray, second: np.ndarray) -> float:

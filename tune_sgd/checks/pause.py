@@ -22,10 +22,12 @@ def compare(rehearser: Rehearser) -> Finding:
         return _numbers(rehearser.plain(seed), 1), _numbers(rehearser.resumed(seed), 0)
 
     def control(seed: int, _: bool) -> Numbers:
-        jitter = 1e-3 if first.notes.is_coarse else 1e-6
-        return _numbers(rehearser.control(seed, jitter, has_other_draws=False), 1)
+        return _numbers(rehearser.control(seed, jitter=first.jitter), 1)
 
-    found = differences.true_difference(pair, control, lambda name: _TOLERANCE)
+    def slowed() -> Numbers:
+        return _numbers(rehearser.control(0, is_slowed=True), 1)
+
+    found = differences.true_difference(pair, control, slowed, lambda name: _TOLERANCE)
     if found is None:
         return Finding("pause", "same", "A trial goes on from a checkpoint as if unbroken.")
     advice = rehearser.spec.settings.advice

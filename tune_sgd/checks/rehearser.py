@@ -38,6 +38,11 @@ class Run:
     def notes(self) -> Notes:
         return self.ranks[0]
 
+    @property
+    def jitter(self) -> float:
+        """How far a control run moves the weights: about as far as this run's rounding does."""
+        return 1e-3 if self.notes.is_coarse else 1e-6
+
 
 class FailedError(Exception):
     """A rehearsal has raised, which may be due to its short epochs. The trial will tell."""
@@ -84,14 +89,12 @@ class Rehearser:
             self._runs[seed] = self._run(seed, self._iterations) if seed else self._first_run()
         return _unless_failed(self._runs[seed])
 
-    def control(self, seed: int, jitter: float, has_other_draws: bool) -> Run:
-        """As `plain`, but for what chance and rounding could change."""
-        plan = {"jitter": jitter, "draws": 2 * seed + has_other_draws}
+    def control(self, seed: int, **plan: Any) -> Run:
+        """As `plain`, but with these fields of its `Rehearsal`."""
         return _unless_failed(self._run(seed, self._iterations, plan=plan))
 
-    def alone(self, seed: int, jitter: float = 0.0, has_other_draws: bool = False) -> Run:
+    def alone(self, seed: int, **plan: Any) -> Run:
         """The first iteration on one worker, which takes each batch at once."""
-        plan = {"jitter": jitter, "draws": 2 * seed + has_other_draws}
         settings = {"virtual_workers": None, "micro_batch_size": None, "strategy": "ddp"}
         with self._pool.first_rank_alone():
             return _unless_failed(self._run(seed, 1, plan=plan, settings=settings))

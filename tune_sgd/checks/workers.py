@@ -50,15 +50,18 @@ def compare(rehearser: Rehearser, with_metrics: bool = True) -> Finding:
 
     def control(seed: int, has_other_draws: bool) -> Numbers:
         has_other_draws |= first.notes.has_fixed_batches
-        jitter = 1e-3 if first.notes.is_coarse else 1e-6
-        return numbers(rehearser.alone(seed, jitter, has_other_draws), rehearser.plain(seed))
+        run = rehearser.alone(seed, jitter=first.jitter, draws=2 * seed + has_other_draws)
+        return numbers(run, rehearser.plain(seed))
+
+    def slowed() -> Numbers:
+        return numbers(rehearser.alone(0, is_slowed=True), first)
 
     def tolerance_of(name: str) -> float:
         is_strict = name == LEARNING or name in scores or _HELD_OUT.search(name)
         return tolerance if is_strict else _TRAINING_TOLERANCE
 
     parts = _parts(rehearser)
-    found = differences.true_difference(pair, control, tolerance_of)
+    found = differences.true_difference(pair, control, slowed, tolerance_of)
     if found is None:
         return Finding("workers", "same", f"One worker agrees with {parts}.")
     if found.name != LEARNING:

@@ -154,9 +154,9 @@ class Pool:
     def call(self, call: Callable[[Replica], _T]) -> list[_T]:
         """Makes a call on every rank, such as `lambda replica: replica.sees(file)`."""
         shared = self.launcher.share(record(call))
-        replies = [handle.send(shared) for handle in self._ranks]
         timeout_s = self.settings.timeout_s
         watch = Watch(self.launcher, self._ranks, self._break, f"timeout_s={timeout_s:g}")
+        replies = [handle.send(shared) for handle in self._ranks]
         return watch.collect(replies, patience_s=timeout_s, has_watchdog=self._is_on_nccl)
 
     def progress(self) -> tuple[int, int | None] | None:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tune_sgd.errors import ReplicaLostError, ReplicaStuckError, TuneSGDError
@@ -32,6 +32,8 @@ class Watch:
     limit: str
     #: On the monotonic clock.
     deadline: float = math.inf
+    #: Counts from the watch's creation, so create it before the call is sent.
+    kills: memory.KernelKills = field(default_factory=memory.KernelKills)
 
     def collect(
         self, replies: Sequence[Reply], patience_s: float = math.inf, has_watchdog: bool = False
@@ -40,7 +42,6 @@ class Watch:
 
         NCCL `has_watchdog`, which ends a rank that has waited `patience_s` for another.
         """
-        kills = memory.KernelKills()
         pending = {reply: rank for rank, reply in enumerate(replies)}
         values: dict[int, Any] = {}
         failures: dict[int, Failure] = {}
@@ -51,7 +52,8 @@ class Watch:
             value = self.launcher.result(ready[0])
             if isinstance(value, Failure):
                 self.on_trouble()
-                if memory.may_be_kill(value.summary, value.kind == "lost") and kills.has_risen():
+                may_be_kill = memory.may_be_kill(value.summary, value.kind == "lost")
+                if may_be_kill and self.kills.has_risen():
                     summary = f"{value.summary} The kernel has killed a process for memory."
                     value = dataclasses.replace(value, kind="memory", summary=summary)
                 if value.kind == "lost":

@@ -70,6 +70,7 @@ class ScriptRunner(Runner[ScriptSettings]):
             self._prepare_folder(launch)
         comm.gather(None)
         log = folder / (f"stdout.rank{comm.rank}.log" if comm.rank else "stdout.log")
+        self._kills = memory.KernelKills()
         self._script = ScriptProcess(self._server, launch, log)
         self._is_forked = python_arguments(launch.words) is not None
         self._rows = Rows(launch.awaited)
@@ -118,7 +119,9 @@ class ScriptRunner(Runner[ScriptSettings]):
         if script is None:
             return self._last | {"done": True, NOTHING_NEW: True}
         asked_at = time.monotonic()
-        self._kills = memory.KernelKills()
+        if self._is_waiting:
+            # A script that has run ahead may have been killed already.
+            self._kills = memory.KernelKills()
         while True:
             self._listen(script)
             ranks = self.comm.gather(self._status(script, asked_at))

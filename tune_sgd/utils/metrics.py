@@ -43,8 +43,9 @@ UNREPORTED = "unreported"
 NO_METRIC = "Tune gets no result until the sweep's metric"
 #: Words in the keys of metrics that describe the machine or the workers, and not the model.
 _ABOUT_THE_RUN = re.compile(
-    r"time|elapsed|duration|latency|throughput|speed|per_s|/s|flop|flos|tokens_seen|mem|rss|world"
-    r"|worker|device|gpu|cpu|(^|[_/])(s|ms|secs?|seconds|eta|pid|rank|seed|it_s)($|[_/\d])"
+    r"(time[rs]?|mem)(?![a-z])|memory|elapsed|duration|latency|throughput|speed|per_s|/s|flop|flos"
+    r"|tokens_seen|rss|world|worker|device|gpu|cpu"
+    r"|(^|[_/])(s|ms|secs?|seconds|eta|pid|rank|seed|it_s|v?ram|[gm]i?b)($|[_/\d])"
 )
 
 

@@ -29,6 +29,8 @@ class Rehearsal:
     #: Above 0 in a control run, which shows how far chance and rounding move the numbers. That
     #: run changes each weight by about this fraction, and shuffles each rank's part of a batch.
     jitter: float = 0.0
+    #: Whether rank 0 takes three times as long, which shows the metrics that measure time.
+    is_slowed: bool = False
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Removing chance from a rehearsal, so that one worker and several compute the same numbers."""
 
 import sys
+import time
 import traceback
 import zlib
 from typing import Any
@@ -15,6 +16,7 @@ from tune_sgd.utils.rehearsal import Running
 aten = torch.ops.aten
 _HALF = (torch.float16, torch.bfloat16)
 _DROPOUT_RATES = ("dropout_p", "dropout")
+_LONGEST_DELAY_S = 1.0
 
 
 class WithoutChance(TorchDispatchMode):
@@ -25,18 +27,22 @@ class WithoutChance(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, running: Running) -> None:
+    def __init__(self, running: Running, is_slowed: bool) -> None:
         super().__init__()
         #: A checksum of the shapes that were drawn, as they would be for the whole batch.
         self.shapes = 0
         self.has_seen_half = False
         self._running = running
         self._has_seen_backward = False
+        self._is_slowed = is_slowed
+        self._delayed_at: float | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is aten._local_scalar_dense.default and not isinstance(args[0], torch.Tensor):
             return args[0]  # torch has unwrapped a number that a graph had saved.
+        if self._is_slowed and self._running.is_training:
+            self._delay()
         if not self._running.removes_chance:
             return op(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
@@ -48,6 +54,12 @@ class WithoutChance(TorchDispatchMode):
             if not self._has_seen_backward:
                 self._note_loss(first, args)
         return result
+
+    def _delay(self) -> None:
+        """Waits twice as long as the code has taken since the last operation. Any clock sees it."""
+        if self._delayed_at is not None:
+            time.sleep(min(2 * (time.monotonic() - self._delayed_at), _LONGEST_DELAY_S))
+        self._delayed_at = time.monotonic()
 
     def _note_loss(self, result: torch.Tensor, args: Any) -> None:
         """The last reduction before the first backward pass is the likely line of the loss."""

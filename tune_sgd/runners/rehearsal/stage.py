@@ -52,7 +52,8 @@ class Stage:
         running = Running(plan)
         self._running = running
         self._runner = runner
-        self._mode = WithoutChance(running)
+        # Two slowed ranks would wait for each other's delays, and so lengthen them without end.
+        self._mode = WithoutChance(running, plan.is_slowed and not runner.comm.rank)
         self._iterations = [Iteration()]
         self._depends_on_ranks: str | None = None
         self._is_cut_off = False
