@@ -18,9 +18,9 @@ def blocks_of(name, language):
     return [textwrap.dedent(each) for each in re.findall(pattern, page.read_text(), re.M)]
 
 
-def run_page(name, given=None, blocks=slice(None)):
+def run_page(name, given=None):
     """Runs a page's Python as one script in the current folder, and returns its variables."""
-    Path("script.py").write_text("".join(blocks_of(name, "python")[blocks]))
+    Path("script.py").write_text("".join(blocks_of(name, "python")))
     return runpy.run_path("script.py", given, run_name="__main__")
 
 

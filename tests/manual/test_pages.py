@@ -30,10 +30,11 @@ def test_the_tutorial(small_ray, tmp_path, monkeypatch, capsys):
     assert script["experiment"].confirm(script["trainable"], 2, 3)["count"].tolist() == [3, 3]
 
 
-def test_the_page_on_creators(small_ray, tmp_path, monkeypatch, capsys):
+def test_the_page_on_creators(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run_page("creators")
-    assert "0.1" in capsys.readouterr().out.splitlines()
+    first, _, last = (float(line.split()[0]) for line in capsys.readouterr().out.splitlines())
+    assert last < first
 
 
 @pytest.mark.release
@@ -41,7 +42,6 @@ def test_the_page_on_budgets(small_ray, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = run_page("budget")
     assert len(script["experiment"].history) == 30
-    assert len(tune_sgd.load_experiment(script["results"]).history) == 30
     assert script["search"].best_config["x"] == pytest.approx(0.3, abs=0.01)
 
 

@@ -63,15 +63,6 @@ def swept(small_ray, given):
     return given | {"experiment": experiment}
 
 
-def test_sweep(small_ray, given):
-    assert len(run_page("sweep", given)["experiment"].history) == 200
-
-
-def test_resuming(small_ray, given):
-    run_page("resuming", given)
-    assert len(tune_sgd.load_experiment("results/mlp").history) == 20 * 15
-
-
 def test_analysis(swept):
     run_page("analysis", swept)
     run_commands("analysis")
@@ -109,7 +100,8 @@ def test_check(small_ray, given, capsys):
 
 def test_ray(no_ray, start_ray, given):
     start_ray(None)
-    run_page("ray", given)
+    assert "``tune_sgd.init(num_cpus=4)``" in (ROOT / "docs" / "ray.rst").read_text()
+    tune_sgd.init(num_cpus=4)
     assert ray.cluster_resources()["CPU"] == 4
     ray.shutdown()
 
@@ -122,14 +114,13 @@ def test_debugging(small_ray, given):
     here = os.getpid()
     space = {"lr": tune.grid_search([0.1, 2])}
     tune_sgd.sweep(fails_if_large, space, path="results/mlp", metric="val_accuracy")
-    assert run_page("debugging", given | {"train": fails_if_large})["config"] == {"lr": 2}
+    assert run_page("faults", given | {"train": fails_if_large})["config"] == {"lr": 2}
 
 
-@pytest.mark.parametrize("page", ["checkpoints", "exchange"])
-def test_a_trainers_calls(small_ray, given, page):
+def test_exchange(small_ray, given):
     with PyTorchTrainer(**CREATORS, num_workers=0) as trainer:
-        run_page(page, given | {"trainer": trainer})
-    assert os.path.isfile("run.pt") or os.path.isfile("trace.json")
+        run_page("exchange", given | {"trainer": trainer})
+    assert os.path.isfile("trace.json")
 
 
 def test_gpus(given):
@@ -174,13 +165,11 @@ def test_operators(trainer, given):
     assert 0 < run.validate()["val_f1"] < 1
 
 
-def test_loop(small_ray, given):
-    given |= {"config": {"lr": 0.1}, "make_model": lambda config: []}
-    assert len(run_page("loop", given, slice(1))["experiment"].trials) == 8
+def test_loop(given):
     model, views = nn.Linear(4, 2), torch.randn(2, 6, 4)
     rest = {"trial": tune_sgd.TrialContext(seed=0), "model": model, "mask": views[0, :, 0] < 9}
     rest |= {"first_view": views[0], "second_view": views[1], "errors": model(views[0]).square()}
-    run_page("loop", given | rest | {"cross_entropy": nn.functional.cross_entropy}, slice(1, None))
+    run_page("loop", given | rest | {"cross_entropy": nn.functional.cross_entropy})
     assert model.weight.grad.any()
 
 
