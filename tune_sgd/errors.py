@@ -1,6 +1,8 @@
 """The errors that tune_sgd raises, and its warnings."""
 
+import difflib
 import warnings
+from collections.abc import Iterable
 
 #: Begins the message of a `ReplicaMemoryError`, by which a stored error is known as one.
 OUT_OF_MEMORY = "The trial ran out of memory."
@@ -9,6 +11,12 @@ OUT_OF_MEMORY = "The trial ran out of memory."
 def warn(message: str) -> None:
     """Warns, naming the line that called it: the user's own call is often in another process."""
     warnings.warn(message, stacklevel=2)
+
+
+def did_you_mean(name: object, known: Iterable[object]) -> str:
+    """A space and a sentence that names the closest of `known`, or nothing if none is close."""
+    guesses = difflib.get_close_matches(str(name), [*map(str, known)], n=1)
+    return f" Did you mean {guesses[0]!r}?" if guesses else ""
 
 
 class TuneSGDError(Exception):

@@ -171,6 +171,7 @@ class Plain(TrainingOperator):
         return super().compute_loss((batch["input"], batch["labels"]))
 
 
+@pytest.mark.slow
 def test_tasks_that_could_get_no_cpu_are_refused_and_the_fix_works(small_ray, files):
     ready = read(str(files), "train").materialize()
     settings = toys.REGRESSION | {"training_operator_cls": Plain, "num_workers": 2}

@@ -189,6 +189,15 @@ def test_bayes_stops_trials_only_if_told_to(options, trials, first_rung):
     assert (keywords["max_trials"], keywords["min_iterations"]) == (trials, first_rung)
 
 
+@pytest.mark.parametrize(
+    ("metric", "mode", "target"), [("loss", "max", 0.01), ("val_loss", "min", None)]
+)
+def test_the_files_goal_holds_for_the_files_metric(tmp_path, metric, mode, target):
+    (tmp_path / "my.yaml").write_text(FILE)
+    keywords = planned("my.yaml", f"--metric={metric}")[2]
+    assert (keywords["metric"], keywords["mode"], keywords.get("target")) == (metric, mode, target)
+
+
 def test_torchrun_in_a_command_becomes_the_trials_workers():
     trainable, _, _ = planned(
         "--metric=loss", script=["torchrun", "--nproc_per_node=3", "train.py", "-x"]

@@ -168,6 +168,7 @@ def hungry(config, trial):
         trial.report(loss=1 / config["size"])
 
 
+@pytest.mark.slow
 def test_a_sweep_retries_nothing_stays_warm_and_says_so(small_ray, tmp_path, capsys):
     trainable = tune_sgd.as_trainable(hungry, num_workers=2, max_retries=2, check=False)
     space = {"size": tune.grid_search([60, 1, 61, 2]), "log": str(tmp_path / "log")}

@@ -41,6 +41,7 @@ def test_the_signals_are_the_users_again(small_ray, tmp_path, handlers):
     assert {number: signal.getsignal(number) for number in handlers} == handlers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("during", ["a step", "the shutdown"])
 def test_a_second_ctrl_c_leaves_no_worker(small_ray, tmp_path, handlers, during):
     def train(config, trial):

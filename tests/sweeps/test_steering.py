@@ -43,6 +43,7 @@ def test_a_running_sweep_obeys_within_an_iteration(small_ray, tmp_path):
     assert "stopped by you" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_stopped_search_goes_on_with_the_next_call(small_ray, tmp_path, capsys):
     at = At(tmp_path, lambda experiment: experiment.stop())
     first = by_budget.run(tmp_path, 14, callbacks=[at], max_concurrent_trials=1)
@@ -57,6 +58,7 @@ def test_a_stopped_search_goes_on_with_the_next_call(small_ray, tmp_path, capsys
     assert experiment.status()["iterations"] == 14
 
 
+@pytest.mark.slow
 def test_a_trial_from_another_trains_on_its_weights_and_can_be_refitted(small_ray, tmp_path):
     trainable = sweeps.trainable(num_workers=0, dataloader_config=toys.IN_ORDER)
     space = {"lr": 0.001, "momentum": 0.0}

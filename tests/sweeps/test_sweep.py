@@ -105,6 +105,7 @@ def test_killed_twice_and_extended_equals_unbroken(small_ray, tmp_path):
     assert torch.equal(*(toys.flat(each.best_model(toys.mlp)) for each in (broken, unbroken)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("iteration", [1, 3])
 def test_a_coordinator_that_dies_in_a_save_doubles_no_row(small_ray, tmp_path, iteration):
     class Mortal(quick()):
@@ -121,6 +122,7 @@ def test_a_coordinator_that_dies_in_a_save_doubles_no_row(small_ray, tmp_path, i
     assert len(experiment.lineage(experiment.trials["trial_id"][0])) == 4
 
 
+@pytest.mark.slow
 def test_what_is_kept_and_what_a_second_call_does(small_ray, tmp_path, capsys):
     def kept():
         return sorted(f"{p.parent.name[-1]}:{p.name[-1]}" for p in tmp_path.glob("*/checkpoint_*"))
@@ -177,6 +179,7 @@ def test_a_sweep_whose_data_file_has_changed_says_so(small_ray, tmp_path):
     assert sweep(quick(train), max_iterations=2, **call).history["val_loss"].tolist() == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["optuna", "generator"])
 def test_an_extended_search_goes_on_as_an_unbroken_one(small_ray, tmp_path, kind):
     import optuna
@@ -237,6 +240,7 @@ def test_a_misspelt_metric_ends_the_sweep_at_its_first_result(small_ray, tmp_pat
     assert len(sweep(quick(), RATES, metric="val_loss", **call).history) == 2
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_a_time_budget_leave_a_sweep_that_goes_on(small_ray, tmp_path):
     class Interrupt(tune.Callback):
         def on_trial_result(self, result, **_):
@@ -286,6 +290,7 @@ def test_pbt_keeps_what_it_needs_and_trains_on_with_its_mutations(small_ray, tmp
         toys.assert_close(toys.flat(tune_sgd.load_model(last, toys.mlp)), model, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_bare_function_over_folds(small_ray, tmp_path):
     space = {"lr": tune.loguniform(1e-3, 0.3), "fold": tune.grid_search([0, 1]), "epochs": 1}
     experiment = sweep(
@@ -349,6 +354,7 @@ def commanding(monkeypatch):
     return Commanding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "at_first", "in_the_end"),
     [
@@ -369,6 +375,7 @@ def test_tune_carries_out_a_command(small_ray, tmp_path, commanding, command, at
     assert iterations() == in_the_end
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["val_neg_loss", "objective"])
 def test_a_diverged_trial_is_worst_for_tune_and_nan_in_the_history(small_ray, tmp_path, metric):
     def train(config, trial):
@@ -404,6 +411,7 @@ def test_a_range_as_yaml_writes_it_is_refused(tmp_path, written):
         sweep(quick(), {"opt": {"lr": written}}, path=tmp_path, metric="val_loss", max_iterations=1)
 
 
+@pytest.mark.slow
 def test_classes_serve_as_creators_and_come_back_in_the_best_config(small_ray, tmp_path):
     class Net(nn.Linear):
         def __init__(self):

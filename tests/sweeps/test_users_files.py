@@ -62,6 +62,7 @@ def test_a_first_sweep_keeps_what_the_folder_held(small_ray, tmp_path, capsys):
     assert are_whole(tmp_path, mine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["as written", "as a release wrote it"])
 def test_our_own_report_is_replaced(small_ray, tmp_path, head):
     sweep(counting, {"lr": 0.1}, path=tmp_path, max_iterations=1)
@@ -74,6 +75,7 @@ def test_our_own_report_is_replaced(small_ray, tmp_path, head):
     assert list(tmp_path.glob("*.html")) == [page]
 
 
+@pytest.mark.slow
 def test_a_report_that_was_edited_is_kept(small_ray, tmp_path):
     sweep(counting, {"lr": 0.1}, path=tmp_path, max_iterations=1)
     page = tmp_path / "report.html"
@@ -131,6 +133,7 @@ def test_tune_run_keeps_them_too_and_says_so(small_ray, tmp_path):
     assert json.loads(Path(trial.path, "result.json").read_text().splitlines()[0])["val_loss"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*is your own file")
 @pytest.mark.parametrize("search", [None, "optuna"])
 def test_starting_afresh_removes_only_our_files(small_ray, tmp_path, search):
@@ -149,6 +152,7 @@ def test_starting_afresh_removes_only_our_files(small_ray, tmp_path, search):
     assert not second.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keep", "is_recorded", "count"), [(None, True, 9), (5, True, 5), (None, False, 9)]
 )
@@ -223,6 +227,7 @@ def test_a_folder_without_the_list_goes_on(staged, tmp_path):
     assert staged("two") == "two"
 
 
+@pytest.mark.slow
 def test_a_backup_of_a_history_is_neither_cut_nor_read(small_ray, tmp_path):
     first = sweep(counting, {"lr": 0.1}, path=tmp_path, max_iterations=1)
     folder = first.best_checkpoint().parent

@@ -165,6 +165,7 @@ def test_a_relative_path_means_the_same_with_and_without_workers(small_ray, tmp_
     assert sweeps.errors(analysis) == [None] * 3
 
 
+@pytest.mark.slow
 def test_a_pbt_sweep_is_restored_after_it_and_its_data_have_moved(small_ray, tmp_path):
     class Breaking(TrainingOperator):
         def train_epoch(self, iterator, info):

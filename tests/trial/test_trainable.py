@@ -201,6 +201,7 @@ def test_a_subclass_and_with_parameters_hold_on_a_reused_actor(small_ray, tmp_pa
     assert len({row["pid"] for row in rows}) == 1
 
 
+@pytest.mark.slow
 def test_a_cluster_that_may_autoscale_is_waited_for(start_ray, monkeypatch, caplog):
     # An autoscaler starts each node with its type in this variable.
     monkeypatch.setenv("RAY_NODE_TYPE_NAME", "head-group")

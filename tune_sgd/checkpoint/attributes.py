@@ -161,6 +161,10 @@ def merged(old: Any, new: Any) -> Any:
     return old
 
 
+def checksum(value: Any) -> int:
+    return zlib.crc32(repr(digest(value)).encode())
+
+
 def digest(value: Any) -> Any:
     """A small plain summary of an encoded value, for telling whether the value has changed."""
     if isinstance(value, torch.Tensor):

@@ -6,13 +6,10 @@ dicts, closures, objects of the user's own classes and objects with a `state_dic
 
 import argparse
 import collections
-import contextlib
 import copy
 import enum
 import functools
 import math
-import sys
-import sysconfig
 import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -29,6 +26,7 @@ from tune_sgd.checkpoint.stateful import has_state, state_if_any, twin_of
 from tune_sgd.checkpoint.weights import bare_name
 from tune_sgd.utils import dtensors
 from tune_sgd.utils.configs import Path
+from tune_sgd.utils.inspection import captured, cells_of, is_installed
 
 #: By name, a copy of a function's variables or of a module's attributes.
 Roots = dict[str, dict[str, Any]]
@@ -206,18 +204,9 @@ class PlainValues:
         if isinstance(value, _NOT_OPENED):
             return False
         module = (value if type(value) is types.FunctionType else type(value)).__module__ or ""
-        is_users = module.partition(".")[0] in self._packages or not _is_installed(module)
-        is_users = is_users or has_state(value)
+        is_users = module.partition(".")[0] in (*self._packages, "__main__")
+        is_users = is_users or not is_installed(module) or has_state(value)
         return is_users and len(_fields(value)) <= _MOST_FIELDS
-
-
-@functools.cache
-def _is_installed(module: str) -> bool:
-    if module.partition(".")[0] in (*sys.stdlib_module_names, "tune_sgd"):
-        return True
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    in_environment = file.startswith(sysconfig.get_path("purelib")) or "-packages" in file
-    return module != "__main__" and in_environment
 
 
 def _is_record(value: Any) -> bool:
@@ -234,15 +223,7 @@ def _fields(holder: Any) -> dict[Any, Any]:
         return state_if_any(holder)
     if type(holder) is not types.FunctionType:
         return dict(getattr(holder, "__dict__", {}))
-    fields = {}
-    for name, cell in _cells(holder).items():
-        with contextlib.suppress(ValueError):  # It is not bound yet.
-            fields[name] = cell.cell_contents
-    return fields
-
-
-def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return captured(holder)
 
 
 def _holder_of(roots: Roots, path: Path) -> Any:
@@ -256,7 +237,7 @@ def _put(holder: Any, key: Any, value: Any) -> None:
     if isinstance(holder, dict) or (isinstance(holder, list) and key in range(len(holder))):
         holder[key] = value
     elif type(holder) is types.FunctionType:
-        _cells(holder).get(key, types.CellType()).cell_contents = value
+        cells_of(holder).get(key, types.CellType()).cell_contents = value
     elif has_state(holder):
         holder.load_state_dict(state_if_any(holder) | {key: value})
     elif hasattr(holder, "__dict__"):

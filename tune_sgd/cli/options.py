@@ -56,10 +56,12 @@ def sweep_of(args: argparse.Namespace) -> dict[str, Any]:
     names = ("path", "mode", "scheduler", "max_iterations", "num_workers", "use_gpu", "shared")
     own |= {k: v for k in (*names, "budget", "force_resume") if (v := getattr(args, k)) is not None}
     own.setdefault("path", f"results/{Path(args.file or sweep['program'].partition(':')[0]).stem}")
-    if args.metric:
-        sweep["metric"] = {"name": args.metric}
+    metric = sweep_file.section(sweep.get("metric") or {}, "metric").get("name")
+    # The file's goal and target hold for the file's metric alone.
+    if args.metric and args.metric != metric:
+        metric = args.metric
+        sweep["metric"] = {"name": metric}
     if args.pattern:
-        metric = sweep_file.section(sweep.get("metric") or {}, "metric").get("name")
         own["metrics"] = {**(own.get("metrics") or {}), metric: args.pattern}
     if args.count is not None:
         sweep["run_cap"] = args.count

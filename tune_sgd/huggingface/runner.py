@@ -19,8 +19,9 @@ from tune_sgd.huggingface.logs import Logs
 from tune_sgd.huggingface.settings import TransformersSettings
 from tune_sgd.huggingface.training import TransformersTraining
 from tune_sgd.runners.framework.attributes import by_class
-from tune_sgd.runners.framework.fit import Fit, refuse_lazy_layers
+from tune_sgd.runners.framework.fit import Fit
 from tune_sgd.runners.framework.scored import ScoredWeights
+from tune_sgd.runners.models import refuse_lazy_layers
 from tune_sgd.runners.paused import PausedRunner
 from tune_sgd.training import user_code
 from tune_sgd.training.results import Moment

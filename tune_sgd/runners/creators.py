@@ -1,6 +1,5 @@
 """Calling the creators of models, loss, optimizers and schedulers, and checking the results."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.errors import SettingsError
+from tune_sgd.runners.models import refuse_lazy_layers
 from tune_sgd.settings.checks import accepts
 from tune_sgd.settings.groups import StrategySettings
 from tune_sgd.strategies import choose_strategy
@@ -93,11 +93,7 @@ def _check_models(models: Sequence[Any], built: Any) -> None:
                 f"model_creator returned a {type(model).__name__}. Return the bare module: its "
                 "gradients are exchanged for you."
             )
-        if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
-            raise SettingsError(
-                "model_creator returned a model with lazy layers whose shapes are unknown. Call "
-                "it once on a sample batch before returning it."
-            )
+        refuse_lazy_layers(model)
 
 
 def _build_criterion(creator: Any, config: dict[str, Any]) -> Any:

@@ -119,8 +119,8 @@ class ScriptRunner(Runner[ScriptSettings]):
         if script is None:
             return self._last | {"done": True, NOTHING_NEW: True}
         asked_at = time.monotonic()
+        # One that has run ahead may have been killed already, so it keeps the earlier count.
         if self._is_waiting:
-            # A script that has run ahead may have been killed already.
             self._kills = memory.KernelKills()
         while True:
             self._listen(script)

@@ -1,13 +1,12 @@
 """Checking a space, and the configs that the user wants run first."""
 
-import difflib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ray.tune.search.sample import Domain
 
-from tune_sgd.errors import SettingsError
+from tune_sgd.errors import SettingsError, did_you_mean
 from tune_sgd.search.space import Config
 from tune_sgd.settings import checks
 from tune_sgd.settings.sources import NAMESPACE
@@ -47,8 +46,7 @@ def _check_group(config: Mapping[str, Any], space: Any, prefix: str) -> None:
         if isinstance(value, Domain) or (isinstance(value, Mapping) and "grid_search" in value):
             raise SettingsError(f"initial has a range for {prefix}{key}. Give it one value.")
         if is_group and key not in space and NAMESPACE not in (key, prefix[:-1]):
-            guesses = difflib.get_close_matches(str(key), [*map(str, space)], 1)
-            fix = f"Did you mean {guesses[0]!r}?" if guesses else "Add it there, as a constant."
+            fix = did_you_mean(key, space).lstrip() or "Add it there, as a constant."
             if re.split("[/.]", str(key))[0] in space:
                 fix = "Write a group as a dict of its own, as the space does."
             raise SettingsError(

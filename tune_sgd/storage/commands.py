@@ -4,7 +4,6 @@ The ledger names each command that has taken effect, so a kill can neither lose 
 """
 
 import base64
-import difflib
 import json
 import pickle
 import time
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from tune_sgd.errors import SettingsError
+from tune_sgd.errors import SettingsError, did_you_mean
 from tune_sgd.storage import heartbeat, history
 from tune_sgd.storage.ledger import OPEN_ENDS, Ledger, TrialRecord, read_ledger
 from tune_sgd.utils.configs import leaves
@@ -126,7 +125,7 @@ def known_values(ledger: Ledger) -> dict[tuple[str, ...], list[Any]]:
 
 def unknown_key(name: str, known: Iterable[str]) -> SettingsError:
     names = [*known]
-    guess = "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, names, 1))
+    guess = did_you_mean(name, names)
     return SettingsError(f"The sweep has no key {name!r}.{guess} It has: {', '.join(names)}.")
 
 

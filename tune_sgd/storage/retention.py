@@ -1,5 +1,6 @@
 """Deleting the checkpoints that nothing will ask for."""
 
+import heapq
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
@@ -52,11 +53,12 @@ class Retention:
 
     def _surplus(self, keep: int) -> set[tuple[str, str]]:
         # Ties go to the earlier trial and iteration, as in `best_checkpoint`.
-        ranked = sorted((score, key) for key, score in self._scores.items() if score is not None)
+        scored = ((score, key) for key, score in self._scores.items() if score is not None)
+        best = {key for _, key in heapq.nsmallest(keep, scored)}
         trials = self._store.ledger.trials
         return {
             (trial_id, name)
-            for trial_id, name in self._scores.keys() - {key for _, key in ranked[:keep]}
+            for trial_id, name in self._scores.keys() - best
             if name != trials[trial_id].checkpoint or trials[trial_id].end in ("stopped", "done")
         }
 

@@ -15,7 +15,6 @@ from tune_sgd.utils.metrics import CANNOT_PAUSE
 
 #: If so many trials fail before any has a result, the fault is not in their configs.
 _MOST_FAILURES = 20
-_ENDS: dict[End | None, Literal["stopped", "done"]] = {"done": "done"}
 
 
 class AdaptiveStudy(Study):
@@ -40,13 +39,14 @@ class AdaptiveStudy(Study):
                 self._waiting.append(self._dormant.pop(trial.id))
             elif not trial.is_added:
                 failure = [math.nan] * (trial.end == "failed" and not is_open)
+                end: Literal["stopped", "done"] = "done" if trial.end == "done" else "stopped"
                 # One that has reached the limit waits at the last rung.
-                end = None if is_open or trial.end == "limit" else _ENDS.get(trial.end, "stopped")
+                is_waiting = is_open or trial.end == "limit"
                 self.search.restore(
                     trial.id,
                     config_of(trial),
                     values[trial.id] + failure,
-                    end,
+                    None if is_waiting else end,
                     CANNOT_PAUSE not in trial.result,
                 )
         self._heed_ends()

@@ -1,6 +1,5 @@
 """Checking `sweep`'s arguments, and turning its shorthands into Tune's objects."""
 
-import difflib
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +11,7 @@ from ray.tune.result import AUTO_RESULT_KEYS
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import BasicVariantGenerator, Searcher
 
-from tune_sgd.errors import SettingsError, warn
+from tune_sgd.errors import SettingsError, did_you_mean, warn
 from tune_sgd.patches.tune import own_trials
 from tune_sgd.runners.operator.settings import OperatorSettings
 from tune_sgd.settings.checks import refuse
@@ -103,9 +102,7 @@ def checked_goal(
 
 def unknown_metric(metric: str, names: Iterable[str]) -> SettingsError:
     known = [name for name in names if name != metric]
-    guess = "".join(
-        f" Did you mean {name!r}?" for name in difflib.get_close_matches(metric, known, 1)
-    )
+    guess = did_you_mean(metric, known)
     return SettingsError(
         f"The results have no metric {metric!r}.{guess} They have: {', '.join(known)}."
     )

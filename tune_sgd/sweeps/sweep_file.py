@@ -1,6 +1,5 @@
 """Reading the YAML of a Weights & Biases sweep file, and naming the key of any mistake in it."""
 
-import difflib
 import os
 import re
 from collections.abc import Collection, Hashable, Mapping
@@ -9,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from tune_sgd.errors import SettingsError
+from tune_sgd.errors import SettingsError, did_you_mean
 
 _LARGEST_BYTES = 1 << 20
 #: With anchors, a small file can stand for a vast tree.
@@ -62,8 +61,7 @@ def section(value: Any, name: str, known: Collection[str] | None = None) -> dict
     if not isinstance(value, Mapping):
         raise SettingsError(f"{name} must have keys and values, but is {value!r}.")
     for key in (key for key in value if known is not None and key not in known):
-        guess = difflib.get_close_matches(str(key), known or (), 1)
-        fix = f"Did you mean {guess[0]!r}?" if guess else f"It takes {', '.join(known or ())}."
+        fix = did_you_mean(key, known or ()).lstrip() or f"It takes {', '.join(known or ())}."
         raise SettingsError(f"{name} has the unknown key {key!r}. {fix}")
     return dict(value)
 

@@ -20,6 +20,17 @@ from tune_sgd.training.user_code import mistake
 Weight = float | Literal["sum"]
 
 
+def as_weight(value: Any) -> Weight | None:
+    """What the user has said that a loss is a mean over. None if that is no weight."""
+    if isinstance(value, str):
+        return "sum" if value == "sum" else None
+    try:
+        number = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return number if 0 <= number < math.inf else None
+
+
 class _RankPass(NamedTuple):
     """What one rank tells the others of its backward pass."""
 

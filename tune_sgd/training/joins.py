@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from tune_sgd.data.batches import fingerprint
 from tune_sgd.training.user_code import mistake
+from tune_sgd.utils.wrapping import when_imported
 
 #: What the running code works on: its rank's part of the data, or all of it. None if unknown.
 Reading = Literal["part", "whole"] | None
@@ -58,8 +59,7 @@ def _install() -> None:
         if hasattr(dist.ProcessGroup, name):
             setattr(dist.ProcessGroup, name, _guarded(getattr(dist.ProcessGroup, name)))
     # torchmetrics takes seconds to import, so it is left to the user's code to do that.
-    sys.meta_path.insert(0, _ImportWatcher())
-    _follow_torchmetrics()
+    when_imported("torchmetrics.metric", lambda module: _patch_metric(module.Metric))
 
 
 def _guarded(collective: Any) -> Any:
@@ -77,19 +77,6 @@ def _is_users_call() -> bool:
     modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
     caller = next(name for name in modules if not name.startswith("torch.distributed"))
     return caller.partition(".")[0] not in ("tune_sgd", "torch", "torchmetrics")
-
-
-class _ImportWatcher:
-    """A finder that finds nothing. torchmetrics imports more modules once it has `Metric`."""
-
-    def find_spec(self, name: str, *_: Any) -> None:
-        if name.startswith("torchmetrics."):
-            _follow_torchmetrics()
-
-
-def _follow_torchmetrics() -> None:
-    if kind := getattr(sys.modules.get("torchmetrics.metric"), "Metric", None):
-        _patch_metric(kind)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from tune_sgd.training.user_code import is_users_module
+from tune_sgd.utils.inspection import captured, codes_in
 
 #: A longer list or dict is data, and holds neither keys nor functions.
 _MOST_ITEMS = 200
@@ -60,14 +61,10 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
     if not is_users_module(function.__globals__.get("__name__", function.__module__)):
         return
     yield function.__defaults__
-    codes = list(_codes_in(function.__code__))
+    codes = list(codes_in(function.__code__))
     names = {name for code in codes for name in code.co_names}
     values = [function.__globals__.get(name, sys.modules.get(name)) for name in names]
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # The variable has no value yet.
-            continue
+    values += captured(function).values()
     for value in values:  # It grows, since a module may hold further modules.
         if isinstance(value, ModuleType) and is_users_module(value.__name__):
             found = (vars(value).get(name) for name in names)
@@ -77,13 +74,6 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
         yield from _constants(code)
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         yield from (f".{name}" for name in (*code.co_names, *parameters))
-
-
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes_in(constant)
 
 
 def _constants(code: CodeType) -> Iterator[Any]:

@@ -81,17 +81,17 @@ class Modes:
 
 def in_eval_mode(models: Sequence[nn.Module]) -> list[str]:
     """The names of the modules that are in eval mode now, for a loop that sets the modes itself."""
-    return [name for name, module in _named(models).items() if not module.training]
+    return [name for name, module in named_modules(models).items() if not module.training]
 
 
 def set_eval_mode(models: Sequence[nn.Module], names: Sequence[str]) -> None:
     """Puts these modules in eval mode, and all others in train mode."""
     chosen = set(names)
-    for name, module in _named(models).items():
+    for name, module in named_modules(models).items():
         module.training = name not in chosen
 
 
-def _named(models: Sequence[nn.Module]) -> dict[str, nn.Module]:
+def named_modules(models: Sequence[nn.Module]) -> dict[str, nn.Module]:
     return {
         f"{index}:{bare_name(name + '.')}": module
         for index, model in enumerate(models)

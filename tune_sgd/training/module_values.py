@@ -8,8 +8,8 @@ from torch import nn
 
 from tune_sgd.checkpoint.plain_values import Change, Changes, PlainValues, Scene, lost_in
 from tune_sgd.checkpoint.stateful import has_state
-from tune_sgd.checkpoint.weights import bare_name
 from tune_sgd.strategies.base import Strategy
+from tune_sgd.training.modes import named_modules
 from tune_sgd.training.rank_values import join_ranks, own_changes, scene_of, warn_of_gaps
 
 _STOCK = frozenset(vars(nn.Module()))
@@ -54,7 +54,7 @@ class ModuleValues:
         start = self._values.start
         scene = self._scene()
         undone = self._values.load(scene, own_changes(joined, comm), None if same_config else start)
-        for root, module in self._modules().items():
+        for root, module in named_modules(self._strategy.models).items():
             for name, value in scene.roots[root].items():
                 table = module._buffers if name in module._buffers else vars(module)
                 table[name] = value
@@ -72,17 +72,10 @@ class ModuleValues:
                 models[int(index)][prefix + names[0]] = value
         return models
 
-    def _modules(self) -> dict[str, nn.Module]:
-        return {
-            f"{index}:{bare_name(name + '.')}": module
-            for index, model in enumerate(self._strategy.models)
-            for name, module in model.named_modules()
-        }
-
     def _scene(self) -> Scene:
         roots = {
             root: _own_values(module, id(module) in self._left_out)
-            for root, module in self._modules().items()
+            for root, module in named_modules(self._strategy.models).items()
         }
         if self._operator is not None:
             roots[_OPERATOR] = self._operators_values()

@@ -13,6 +13,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from tune_sgd.training.user_code import is_users_module
+from tune_sgd.utils.inspection import captured, inner_codes
 
 _GATHERED_COUNT = "gather torch tensor"
 _COLLECTIVES = ("all_reduce", "all_gather", "gather_object", _GATHERED_COUNT)
@@ -43,9 +44,8 @@ def _names_in(code: CodeType) -> Iterator[str]:
         named = (each.argval for each in dis.get_instructions(code))
         if _GATHERED_COUNT in " ".join(name for name in named if isinstance(name, str)):
             yield _GATHERED_COUNT  # As in `trial.gather(torch.tensor(count))`.
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+    for inner in inner_codes(code):
+        yield from _names_in(inner)
 
 
 def _referents(thing: Any, names: set[str]) -> Iterator[Any]:
@@ -53,11 +53,7 @@ def _referents(thing: Any, names: set[str]) -> Iterator[Any]:
     if isinstance(thing, FunctionType):
         for name in _names_in(thing.__code__):
             yield from (thing.__globals__.get(name), sys.modules.get(name))
-        for cell in thing.__closure__ or ():
-            try:
-                yield cell.cell_contents
-            except ValueError:  # The variable has no value yet.
-                continue
+        yield from captured(thing).values()
     elif isinstance(thing, ModuleType | type):
         for owner in getattr(thing, "__mro__", [thing]):
             yield from (vars(owner).get(name) for name in names)

@@ -1,12 +1,11 @@
 """Plain values in a run of several ranks: where they are looked for, and whose a rank gets."""
 
-import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tune_sgd.checkpoint.attributes import digest
+from tune_sgd.checkpoint.attributes import checksum
 from tune_sgd.checkpoint.measuring import Weights
 from tune_sgd.checkpoint.plain_values import Changes, Roots, Scene, lost_in, named
 from tune_sgd.checkpoint.stateful import reachable
@@ -49,7 +48,7 @@ def join_ranks(own: Changes, comm: Communicator) -> list[Changes]:
     # After the loss of a replica, a survivor saves alone.
     if comm.size == 1 or comm.is_closed:
         return [own]
-    first, *others = comm.gather({path: hash_of(fields) for path, fields in own.items()})
+    first, *others = comm.gather({path: checksum(fields) for path, fields in own.items()})
     alike = {path for path in first if all(each.get(path) == first[path] for each in others)}
     shared = {path: fields for path, fields in own.items() if path in alike}
     if all(len(each) == len(alike) for each in (first, *others)):
@@ -61,10 +60,6 @@ def own_changes(joined: Sequence[Changes], comm: Communicator) -> Changes:
     """Undoes `join_ranks`. On another number of ranks, all get rank 0's values."""
     shared, *ranks = joined
     return shared | (ranks[comm.rank if len(ranks) == comm.size else 0] if ranks else {})
-
-
-def hash_of(value: Any) -> int:
-    return zlib.crc32(ascii(digest(value)).encode())
 
 
 def warn_of_gaps(

@@ -1,10 +1,9 @@
 """`CheckpointSection`: the field of a checkpoint in which a user's loop keeps its state."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from tune_sgd.checkpoint.attributes import digest
+from tune_sgd.checkpoint.attributes import checksum
 from tune_sgd.checkpoint.encoding import decode, encode
 from tune_sgd.distributed.communicator import Communicator
 from tune_sgd.training.added_groups import AddedGroups
@@ -57,7 +56,3 @@ def of_all_ranks(own: _T, comm: Communicator) -> list[_T]:
 def of_this_rank(saved: Sequence[_T], comm: Communicator) -> _T:
     """Undoes `of_all_ranks`. On another number of ranks, all get rank 0's value."""
     return saved[comm.rank if len(saved) == comm.size else 0]
-
-
-def checksum(value: Any) -> int:
-    return zlib.crc32(repr(digest(value)).encode())

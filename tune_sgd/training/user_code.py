@@ -3,16 +3,15 @@
 import linecache
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from tune_sgd.errors import SettingsError
+from tune_sgd.utils.inspection import is_installed
 
 #: Packages whose lines are not the user's. A framework's runner adds its own.
 LIBRARIES = {"tune_sgd", "torch", "ray", "tqdm", "contextlib", "threading", "warnings"}
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 Frames = Iterable[tuple[FrameType, int]]
 
 
@@ -21,10 +20,7 @@ def is_users_module(module: str | None) -> bool:
     package = str(module).partition(".")[0]
     if package == "__main__":  # In a replica that is Ray's, but the user's code comes by value.
         return True
-    if package in LIBRARIES or package in sys.stdlib_module_names:
-        return False
-    path = getattr(sys.modules.get(package), "__file__", None) or ""
-    return not path.startswith(_INSTALLED)
+    return package not in LIBRARIES and not is_installed(package)
 
 
 def user_frames(frames: Frames | None = None) -> Iterator[tuple[FrameType, int]]:

@@ -23,6 +23,7 @@ from typing import Any
 from tune_sgd.trial import function_code
 from tune_sgd.trial.function_code import Use
 from tune_sgd.utils.configs import as_mapping
+from tune_sgd.utils.inspection import captured, cells_of, is_installed
 
 _DEEPEST = 40
 #: Of more objects in one container, or more bytes in one array, an even sample is read.
@@ -61,14 +62,6 @@ def differ(old: str, new: str) -> bool:
         # Release 0.1.0 summed bytecode. Only its sums of plain values are still the same.
         return new_code in ([], ["plain"]) and old_values != new_values
     return old_values != new_values or (old_code[1:] == new_code[1:] and old_code != new_code)
-
-
-def captured(function: types.FunctionType) -> list[Any]:
-    values = []
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # Not assigned yet.
-            values.append(cell.cell_contents)
-    return values
 
 
 class _Walk:
@@ -167,10 +160,8 @@ class _Walk:
             holder = function.__globals__
             fields = holder
         elif use.path[0] in function.__code__.co_freevars:
-            holder = (function.__closure__ or ())[function.__code__.co_freevars.index(use.path[0])]
-            fields = {}
-            with contextlib.suppress(ValueError):  # Not assigned yet.
-                fields = {use.path[0]: holder.cell_contents}
+            holder = cells_of(function)[use.path[0]]
+            fields = captured(function)
         mutates = use.path[-1] in _MUTATORS and len(use.path) > 1
         last = len(use.path) - mutates
         found = None
@@ -383,9 +374,7 @@ def _is_library_class(kind: type) -> bool:
 
 def _is_library(namespace: Mapping[str, Any]) -> bool:
     """Whether these are the globals of an installed package."""
-    top = (namespace.get("__name__") or "").partition(".")[0]
-    path = getattr(sys.modules.get(top), "__file__", None) or ""
-    return top in sys.stdlib_module_names or top == "tune_sgd" or "-packages" in path
+    return is_installed((namespace.get("__name__") or "").partition(".")[0])
 
 
 def _crc(content: Any) -> str:

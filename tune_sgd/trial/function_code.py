@@ -7,9 +7,10 @@ import dis
 import functools
 import linecache
 import warnings
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
+
+from tune_sgd.utils.inspection import codes_in, inner_codes
 
 #: Instructions that come and go with the formatting, or with the statements around a function.
 _NOISE = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOT_TAKEN", "COPY"}
@@ -61,7 +62,7 @@ def uses_of(code: CodeType) -> frozenset[Use]:
             start = steps[last].start
             is_write = start in written if start else after == ["LOAD", "STORE_SUBSCR"]
             uses.add(Use((step.value, *keys), is_global, is_write))
-    for inner in _nested(code):
+    for inner in inner_codes(code):
         uses |= {u for u in uses_of(inner) if u.is_global or u.path[0] in inner.co_freevars}
     return frozenset(use for use in uses if not use.path[0].startswith("__"))
 
@@ -72,7 +73,7 @@ def names_in(code: CodeType) -> set[str]:
     for constant in code.co_consts:
         parts = constant if isinstance(constant, tuple | frozenset) else [constant]
         names.update(part for part in parts if isinstance(part, str))
-    return names.union(*map(names_in, _nested(code)))
+    return names.union(*map(names_in, inner_codes(code)))
 
 
 @functools.lru_cache(4096)
@@ -162,23 +163,13 @@ def _is_text(step: _Instruction) -> bool:
     return step.name == "LOAD_CONST" and isinstance(step.value, str)
 
 
-def _nested(code: CodeType) -> list[CodeType]:
-    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-
-
-def _all_nested(code: CodeType) -> Iterator[CodeType]:
-    for inner in _nested(code):
-        yield inner
-        yield from _all_nested(inner)
-
-
 @functools.lru_cache(32)
 def _parsed(text: str) -> tuple[ast.Module, list[CodeType]] | None:
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(SyntaxError, ValueError):
         tree = ast.parse(text)
         # A notebook's cell may await at its top level.
         module = compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-        return tree, list(_all_nested(module))
+        return tree, list(codes_in(module))[1:]
     return None
 
 

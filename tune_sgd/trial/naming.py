@@ -12,7 +12,8 @@ from typing import Any
 from tune_sgd.settings.declaration import declarations
 from tune_sgd.settings.groups import PoolSettings
 from tune_sgd.settings.sources import SettingsSource
-from tune_sgd.trial.checksums import captured, checksum
+from tune_sgd.trial.checksums import checksum
+from tune_sgd.utils.inspection import captured
 
 # A restored sweep may well run on other hardware.
 _IGNORED = {*declarations(PoolSettings), "coordinator_cpus", "max_workers", "placement_strategy"}
@@ -44,4 +45,8 @@ def _outline(value: Any, depth: int) -> Any:
     # A named function's body is left out, so that a sweep can be restored after a fix.
     code = value.__code__
     body = (code.co_names, code.co_consts) if name.endswith("<lambda>") else ()
-    return name, _outline([*body, value.__defaults__], 2), _outline(captured(value), depth)
+    return (
+        name,
+        _outline([*body, value.__defaults__], 2),
+        _outline([*captured(value).values()], depth),
+    )

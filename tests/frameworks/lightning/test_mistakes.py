@@ -34,6 +34,11 @@ class Parting(Classifier):
         return -1 if self.global_rank else None
 
 
+class Unbounded(Classifier):
+    def loss_weight(self, batch):
+        return float("inf")
+
+
 def sampled(config):
     return DataLoader(TRAIN, sampler=DistributedSampler(TRAIN))
 
@@ -59,6 +64,7 @@ def sampled(config):
         ),
         ({"module": Gathering, "batch_size": 9}, r"one shape.*\(5, 4\), \(4, 4\)"),
         ({"module": Parting}, "parted ways"),
+        ({"module": Unbounded}, "Unbounded.loss_weight returned inf"),
         ({"data": lambda config: TRAIN}, "is a TensorDataset, but only a DataLoader"),
         ({"data": lambda config: [*recipes.loaders(config)]}, r"tuple \(train, validation\)"),
         ({"data": sampled}, "DistributedSampler"),

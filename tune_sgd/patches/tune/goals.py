@@ -25,7 +25,7 @@ from tune_sgd.patches.tune.base import (
     workaround,
 )
 from tune_sgd.patches.tune.needs import is_plain_tune
-from tune_sgd.patches.tune.searches import searched_by
+from tune_sgd.patches.tune.searches import searched_by, searchers_in
 from tune_sgd.patches.tune.storage import TrialGoal
 from tune_sgd.storage.history import GOAL_KEY
 
@@ -125,9 +125,7 @@ def _rankings(controller: Controller) -> list[_Ranking]:
         getattr(controller, GOAL_KEY, None) or (None, None),
         _ranking(scheduler),
     ]
-    searcher = controller.search_alg
-    while getattr(searcher, "searcher", None) is not None:  # As inside a ConcurrencyLimiter.
-        searcher = searcher.searcher
+    searcher = searchers_in(controller.search_alg)[-1]
     metric = searcher.metric
     mode = getattr(searcher, "mode", None)
     if isinstance(metric, list | tuple):

@@ -10,6 +10,7 @@ from ray.tune.utils.util import unflatten_dict
 
 from tune_sgd.patches.changes import refusing_if_changed, replace, warning_if_changed
 from tune_sgd.patches.tune import goals, pbt
+from tune_sgd.patches.tune.searches import searchers_in
 
 
 def put_in_folder(trial: Trial, name: str) -> None:
@@ -76,9 +77,7 @@ def most_iterations(asha: TrialScheduler | None) -> int | None:
 
 def points_to_evaluate(searcher: Any) -> list[dict[str, Any]]:
     """As nested configs. Tune's searchers keep them under this name, and its wrappers inside."""
-    while getattr(searcher, "searcher", None) is not None:
-        searcher = searcher.searcher
-    points = getattr(searcher, "_points_to_evaluate", None) or []
+    points = getattr(searchers_in(searcher)[-1], "_points_to_evaluate", None) or []
     return [unflatten_dict(point) for point in points if isinstance(point, dict)]
 
 

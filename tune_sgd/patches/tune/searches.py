@@ -65,8 +65,9 @@ def searched_by(controller: Controller) -> Searched:
         resolvers = (controller._placeholder_resolvers or {}).values()
         readers += [each._fn.func for group in resolvers for each in group if hasattr(each, "_fn")]
         readers += _stop_functions(controller._stopper)
+        searchers = searchers_in(controller.search_alg)
         # Optuna's define-by-run function may suggest a value only to derive others from it.
-        if not any(callable(getattr(each, "_space", None)) for each in _searchers(controller)):
+        if not any(callable(getattr(each, "_space", None)) for each in searchers):
             for trial in trials:
                 for path, value in _evaluated(trial.config, trial.evaluated_params):
                     values.setdefault(path, []).append(value)
@@ -95,10 +96,10 @@ def _stop_functions(stopper: object) -> list[Any]:
     return [stopper, getattr(stopper, "_fn", None), *inner]
 
 
-def _searchers(controller: Controller) -> Iterator[Any]:
-    searcher = controller.search_alg
-    while (searcher := getattr(searcher, "searcher", None)) is not None:
-        yield searcher
+def searchers_in(outer: Any) -> list[Any]:
+    """`outer` and the searchers that it wraps, as a ConcurrencyLimiter does, innermost last."""
+    inner = getattr(outer, "searcher", None)
+    return [outer] if inner is None else [outer, *searchers_in(inner)]
 
 
 def _mutated(scheduler: object) -> dict[Path, list[Any]]:

@@ -2,7 +2,6 @@
 
 import abc
 import copy
-import itertools
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,17 +21,18 @@ from tune_sgd.runners.framework.feeds import loaded_places, saved_places
 from tune_sgd.runners.framework.pruning import add_masks
 from tune_sgd.runners.framework.scored import ScoredWeights
 from tune_sgd.runners.framework.settings import FrameworkSettings
+from tune_sgd.runners.models import refuse_lazy_layers
 from tune_sgd.runners.paused import LockstepCall
 from tune_sgd.runners.paused_thread import JobThread
 from tune_sgd.settings.spec import RunSpec
 from tune_sgd.training import health
 from tune_sgd.training.backward_calls import Backward
-from tune_sgd.training.gradients import Weight
+from tune_sgd.training.gradients import Weight, as_weight
 from tune_sgd.training.joins import Reader, watching_joins
 from tune_sgd.training.lockstep_run import LockstepRun
 from tune_sgd.training.results import RESERVED, LossKeys, ResultBuilder
 from tune_sgd.training.section import CheckpointSection
-from tune_sgd.utils.metrics import is_number, plain
+from tune_sgd.utils.metrics import plain
 from tune_sgd.utils.seeding import derive_seed, seed_all
 
 _S = TypeVar("_S", bound=FrameworkSettings)
@@ -207,13 +207,13 @@ class Fit(LockstepCall[_S]):
         # On the class, since the name is a common one for an attribute.
         if not callable(getattr(type(owner), "loss_weight", None)):
             return None
-        weight = plain(owner.loss_weight(batch))
-        if weight != "sum" and not (is_number(weight) and weight >= 0):
+        returned = plain(owner.loss_weight(batch))
+        if (weight := as_weight(returned)) is None:
             raise SettingsError(
-                f"{type(owner).__name__}.loss_weight returned {weight!r}. Expected what the "
+                f"{type(owner).__name__}.loss_weight returned {returned!r}. Expected what the "
                 "batch's loss is a mean over, such as its count of tokens, or 'sum'."
             )
-        return "sum" if weight == "sum" else float(weight)
+        return weight
 
     def watching(self, reader: Reader) -> AbstractContextManager[None]:
         """Around the framework's training method."""
@@ -246,11 +246,3 @@ class Fit(LockstepCall[_S]):
         else:
             self.gradients.declared = self.declared
             self.gradients.backward(call, self.batch, False)
-
-
-def refuse_lazy_layers(model: nn.Module) -> None:
-    if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
-        raise SettingsError(
-            "The model has lazy layers whose shapes are unknown. Call it once on a sample batch "
-            "before your creator returns."
-        )

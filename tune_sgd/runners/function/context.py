@@ -1,7 +1,6 @@
 """`TrialContext`: the `trial` that a training function is given."""
 
 import dataclasses
-import math
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -29,6 +28,7 @@ from tune_sgd.runners.function.loop import FunctionLoop, Hooks
 from tune_sgd.settings.checks import count_from_zero
 from tune_sgd.settings.groups import DataSettings
 from tune_sgd.settings.spec import TrialInfo
+from tune_sgd.training.gradients import as_weight
 from tune_sgd.training.lockstep_run import LockstepRun
 from tune_sgd.training.results import ResultBuilder
 from tune_sgd.training.user_code import mistake, user_line
@@ -252,11 +252,7 @@ class TrialContext:
         Call it on every rank. "sum" is for a loss that is summed over the batch. Inside an
         evaluation loop, it says what the batch counts for in the next report, such as its tokens.
         """
-        try:
-            weight: Any = n if isinstance(n, str) else float(n)
-        except (TypeError, ValueError, RuntimeError):
-            weight = math.nan
-        if weight != "sum" and (isinstance(weight, str) or not 0 <= weight < math.inf):
+        if (weight := as_weight(n)) is None:
             raise mistake(f"loss_weight takes one number, 0 or more, or 'sum', but got {n!r}.")
         if not self._loop.is_evaluating:
             self._loop.gradients.declared = weight

@@ -10,12 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from tune_sgd.checkpoint.attributes import checksum
 from tune_sgd.checkpoint.stateful import reachable, state_if_any
 from tune_sgd.errors import SettingsError
 from tune_sgd.runners.function.prepared import Prepared, refuse_wrapped
 from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.training import frames
-from tune_sgd.training.section import checksum
 from tune_sgd.training.user_code import mistake, user_line
 
 READ_AHEAD = (

@@ -1,6 +1,5 @@
 """`Prepared`: the objects that the function has handed to `trial.prepare`."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from tune_sgd.checkpoint.stateful import has_state
+from tune_sgd.runners.models import refuse_lazy_layers
 from tune_sgd.training.lockstep_run import LockstepRun
 from tune_sgd.training.optimizer_state import follow_models, is_stock
 from tune_sgd.training.user_code import mistake
@@ -91,11 +91,7 @@ class Prepared:
 
     def _add_module(self, module: nn.Module) -> None:
         refuse_wrapped(module)
-        if any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers()))):
-            raise mistake(
-                "The model has lazy layers whose shapes are unknown. Call it once on a sample "
-                "batch before preparing it."
-            )
+        refuse_lazy_layers(module, before="preparing it")
         self.comm.at("prepare()")
         inside = set(nn.ModuleList(self.strategy.models).modules())
         if not (self.strategy.is_sharded and module in inside):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tune_sgd.checkpoint.attributes import checksum
 from tune_sgd.checkpoint.encoding import decode, encode
 from tune_sgd.checkpoint.file import SavedConfig
 from tune_sgd.errors import CheckpointError, warn
@@ -10,7 +11,7 @@ from tune_sgd.runners.function.loop import FunctionLoop, Seeds
 from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.runners.function.variables import Variables
 from tune_sgd.strategies.clipping import parameters_of
-from tune_sgd.training.section import CheckpointSection, checksum, of_all_ranks, of_this_rank
+from tune_sgd.training.section import CheckpointSection, of_all_ranks, of_this_rank
 
 FIELD = "function"
 #: `trial.state`, and the states of the objects that are restored whole.

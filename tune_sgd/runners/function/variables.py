@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from tune_sgd.checkpoint.attributes import checksum
 from tune_sgd.checkpoint.plain_values import Changes, Marks, PlainValues, Scene
 from tune_sgd.runners.function.prepared import Prepared
 from tune_sgd.training import frames
-from tune_sgd.training.rank_values import hash_of, join_ranks, own_changes, scene_of, warn_of_gaps
+from tune_sgd.training.rank_values import join_ranks, own_changes, scene_of, warn_of_gaps
 from tune_sgd.utils.configs import Path
 
 
@@ -24,7 +25,7 @@ class Variables:
     def __init__(self, prepared: Prepared, config: Any) -> None:
         self._prepared = prepared
         self._comm = prepared.comm
-        self._config = hash_of(config)
+        self._config = checksum(config)
         running = frames.running_frames()
         modules = (frame.f_globals.get("__name__", "") for frame in running.values())
         packages = {name.partition(".")[0] for name in modules}

@@ -10,6 +10,7 @@ from tune_sgd.data.splitting import even_parts
 from tune_sgd.errors import SettingsError
 from tune_sgd.runners.operator import default_loss
 from tune_sgd.runners.operator.state import OperatorState, Step
+from tune_sgd.training.gradients import as_weight
 from tune_sgd.training.optimizer_state import is_stock
 
 #: How the ranks learn each other's weights. "samples": they are the sample counts, which all know.
@@ -134,10 +135,7 @@ class LossWeights:
 
 
 def checked_weight(weight: Any) -> float:
-    try:
-        number = float(weight)
-    except (TypeError, ValueError, RuntimeError):
-        number = math.nan
-    if not 0 <= number < math.inf:
+    number = as_weight(weight)
+    if not isinstance(number, float):
         raise SettingsError(f"loss_weight returned {weight!r}. Expected one number, 0 or more.")
     return number

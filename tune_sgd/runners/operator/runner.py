@@ -1,4 +1,4 @@
-"""`OperatorRunner`: builds a `OperatorLoop` from the user's creators, and saves and loads it."""
+"""`OperatorRunner`: builds an `OperatorLoop` from the user's creators, and saves and loads it."""
 
 import contextlib
 import dataclasses
