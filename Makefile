@@ -34,7 +34,7 @@ test-frameworks: $(VENV)/.installed
 mosaic-venv: $(MOSAIC_STAMP)
 
 test-mosaic: $(MOSAIC_STAMP)
-	$(MOSAIC_VENV)/bin/python $(PYTEST) tests/mosaic $(ARGS)
+	$(MOSAIC_VENV)/bin/python $(PYTEST) -m 'not release' tests/mosaic $(ARGS)
 	$(MOSAIC_VENV)/bin/python $(PYTEST) -m 'not ray and not frameworks' $(TORCH_TESTS) $(ARGS)
 
 bench: $(VENV)/.installed
@@ -42,6 +42,7 @@ bench: $(VENV)/.installed
 
 release: $(VENV)/.installed $(MOSAIC_STAMP)
 	$(BIN)/python $(PYTEST) -m release
+	$(MOSAIC_VENV)/bin/python $(PYTEST) -m release tests/mosaic
 	$(MOSAIC_VENV)/bin/python $(PYTEST) -m 'not ray and not frameworks' $(MORE_TORCH_TESTS)
 	$(BIN)/python release_tests/installs.py
 	$(BIN)/python release_tests/installs.py --extras

@@ -63,8 +63,18 @@ def pytest_collection_finish(session):
         from tests import process_launcher
 
         process_launcher.PRELOAD += _FRAMEWORKS
-    # Replicas in this process collect garbage at each build, which would visit every import.
-    gc.freeze()
+
+
+_frozen = {"modules": 0}
+
+
+@pytest.fixture(autouse=True)
+def _freeze_imports():
+    """Replicas in this process collect garbage at each build, which would visit every import."""
+    if len(sys.modules) > _frozen["modules"] + 100:
+        gc.collect()
+        gc.freeze()
+        _frozen["modules"] = len(sys.modules)
 
 
 @pytest.fixture(scope="session")
@@ -173,8 +183,7 @@ def _nothing_is_left():
 
     before, segments_before = set(leftovers()), segments()
     yield
-    wait_until(lambda: set(leftovers()) <= before)
-    assert set(leftovers()) <= before
+    assert wait_until(lambda: set(leftovers()) <= before), set(leftovers()) - before
     # A plain DataLoader in a parallel test may name a segment for an instant.
     assert wait_until(lambda: segments() <= segments_before), segments()
 

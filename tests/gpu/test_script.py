@@ -22,6 +22,7 @@ def run_without_ray(tmp_path, *options):
     return [line.split()[1].rstrip(",:") for line in done.stdout.splitlines() if "skipped " in line]
 
 
+@pytest.mark.release
 @pytest.mark.frameworks
 @pytest.mark.timeout(480)
 def test_every_check_passes(tmp_path):

@@ -50,6 +50,7 @@ def fit(tmp_path, action, **settings):
     ).fit()
 
 
+@pytest.mark.release
 def test_fit_through_the_loss_of_a_replica(small_ray, tmp_path, trainer):
     result = fit(tmp_path, lambda: os.kill(os.getpid(), signal.SIGKILL), max_retries=1)
     frame = result.metrics_dataframe
@@ -126,6 +127,7 @@ def test_pbt(small_ray, tmp_path):
     assert clone["epoch"].tolist() == [1, 2, 3, 4]
 
 
+@pytest.mark.release
 def test_the_example(small_ray, tmp_path):
     main = runpy.run_path(str(ROOT / "examples" / "composer_digits.py"), run_name="example")["main"]
     assert main([f"--storage={tmp_path}"]).metrics[ACCURACY] > 0.9

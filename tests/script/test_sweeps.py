@@ -95,7 +95,7 @@ def test_under_tune_run_a_script_is_stopped_but_never_paused(small_ray, tmp_path
         tune_sgd.sweep(trainable, {"x": 1}, path="pbt", metric="loss", scheduler=pbt)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_killed_command_leaves_no_process_and_the_same_one_goes_on(no_ray):
     waits = f"""
 import os, subprocess, time

@@ -88,7 +88,7 @@ def test_the_defaults_and_the_winner_afterwards(small_ray, tmp_path, monkeypatch
         tune_sgd.load_experiment("a b/[1]").best_trainer(trainable)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_killed_twice_and_extended_equals_unbroken(small_ray, tmp_path):
     for results in (3, 4):
         command = [sys.executable, "-m", "tests.sweeps.killed", tmp_path / "broken", str(results)]
