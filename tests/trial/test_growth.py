@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import ray
@@ -171,7 +172,13 @@ def test_pbt_under_tuner(big_ray, tmp_path):
 
 @pytest.mark.release
 def test_under_sweep_and_asha_no_trial_grows_while_others_wait(big_ray, tmp_path):
-    asha = tune.schedulers.ASHAScheduler(max_t=60, grace_period=5, reduction_factor=8)
+    asha = tune.schedulers.ASHAScheduler(
+        metric="val_loss", mode="min", max_t=60, grace_period=5, reduction_factor=8
+    )
+    # Without a score to beat, the poor trials would pass if they reached the rung first.
+    earlier = mock.Mock(trial_id="earlier")
+    asha.on_trial_add(None, earlier)
+    asha.on_trial_result(None, earlier, {"training_iteration": 5, "val_loss": 1.0})
     space = {"lr": tune.grid_search([0.02, *[1e-5] * 7])}
     options = {"path": tmp_path, "metric": "val_loss", "scheduler": asha, "progress": False}
     rows = sweep(trainable(), space, **options).history
