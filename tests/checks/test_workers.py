@@ -268,6 +268,14 @@ def test_a_sharded_model_is_compared_with_a_whole_one(trials, loss, outcome):
     assert finding(trials, "workers").outcome == outcome
 
 
+@pytest.mark.parametrize(("strategy", "outcome"), [("fsdp", "skipped"), ("ddp", "same")])
+def test_a_large_sharded_model_is_never_put_on_one_worker(trials, monkeypatch, strategy, outcome):
+    monkeypatch.setattr("tune_sgd.checks.workers._MOST_UNSHARDED_BYTES", -1)
+    trials.of(loop(mean_loss), settings={"strategy": strategy})
+    found = finding(trials, "workers")
+    assert (found.outcome, found.is_missed) == (outcome, strategy == "fsdp")
+
+
 def test_code_that_follows_the_worker_count_on_purpose_is_not_refused(trials):
     def train(config, trial):
         model = nn.Linear(6, 2)

@@ -17,6 +17,8 @@ from tune_sgd.utils.rehearsal import BATCHES
 _TOLERANCE = {False: 1e-3, True: 3e-2}
 #: A mean of batch means, or the root of a mean, is slightly off on parts of the batches.
 _TRAINING_TOLERANCE = 0.05
+#: FSDP says that no worker should hold the whole model, so only a run this small is tried on one.
+_MOST_UNSHARDED_BYTES = 1 << 30
 _HELD_OUT = re.compile(r"(?:^|[_/])(val|valid|validation|eval|test|dev)(?:$|[_/])")
 
 
@@ -31,6 +33,9 @@ def compare(rehearser: Rehearser, with_metrics: bool = True) -> Finding:
     first = rehearser.plain()
     if cause := _why_not(first):
         return Finding("workers", "skipped", f"Here {cause}.")
+    if rehearser.spec.is_sharded and rehearser.workers > 1 and _is_large(first):
+        detail = "Under FSDP, this model is too large to rehearse on one worker."
+        return Finding("workers", "skipped", detail, is_missed=True)
     if not _fits_one_worker(rehearser, first):
         detail = "A whole batch may not fit into one worker's memory."
         return Finding("workers", "skipped", detail, is_missed=True)
@@ -81,6 +86,10 @@ def _why_not(run: Run) -> str | None:
 def _training_batches(run: Run) -> list[int]:
     """The lengths of the first two, since a framework may have read further ahead."""
     return [total for role, total in run.notes.batches if role == "training"][:2]
+
+
+def _is_large(run: Run) -> bool:
+    return sum(notes.memory for notes in run.ranks) > _MOST_UNSHARDED_BYTES
 
 
 def _fits_one_worker(rehearser: Rehearser, run: Run) -> bool:
