@@ -3,6 +3,7 @@
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -207,3 +208,44 @@ def test_a_script_that_runs_out_is_not_retried(small_ray, tmp_path, monkeypatch)
     experiment = tune_sgd.sweep(trainable, space, path="results", metric="loss", max_failures=2)
     assert experiment.status()["counts"] == {"out of memory": 1, "finished": 1}
     assert sorted(Path("log").read_text().split()) == ["1", "60"]
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "left"),
+    [
+        pytest.param(
+            "0::/job/step",
+            {
+                "job/memory.max": "1000",
+                "job/memory.stat": "anon 300\nfile 650\nshmem 50",
+                "job/step/memory.max": "max",
+                "job/step/memory.stat": "anon 200\nfile 650\nshmem 50",
+            },
+            650,
+            id="Slurm's limit is on the job, and cached files give way",
+        ),
+        pytest.param(
+            "5:cpu:/docker/a\n4:memory:/docker/a\n0::/",
+            {
+                "memory/memory.limit_in_bytes": "900",
+                "memory/memory.stat": "rss 1\ntotal_rss 100\ntotal_shmem 20",
+            },
+            780,
+            id="a container under v1 sees its own group as the root",
+        ),
+        pytest.param(
+            "0::/", {"memory.max": "9000", "memory.stat": "anon 1\nshmem 0"}, 5000, id="a full host"
+        ),
+        pytest.param(None, {}, 5000, id="no cgroups"),
+    ],
+)
+def test_what_is_available_is_within_the_jobs_limit(tmp_path, monkeypatch, own, files, left):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    if own:
+        (tmp_path / "own").write_text(f"{own}\n")
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=5000))
+    assert memory.available() == left

@@ -28,7 +28,7 @@ from tune_sgd.settings.spec import RunSpec
 from tune_sgd.strategies.clipping import parameters_of
 from tune_sgd.training.mentions import mentions_in
 from tune_sgd.training.user_code import user_line
-from tune_sgd.utils import dtensors, rehearsal
+from tune_sgd.utils import dtensors, memory, rehearsal
 from tune_sgd.utils.rehearsal import BATCHES, Rehearsal, Running
 from tune_sgd.utils.seeding import rng_fingerprint
 from tune_sgd.utils.wrapping import replaced
@@ -117,7 +117,7 @@ class Stage:
             written=written,
             read_back=read_back,
             memory=max(0, psutil.Process().memory_info().rss - self._memory),
-            free_memory=psutil.virtual_memory().available,
+            free_memory=memory.available(),
         )
 
     def mentions(self, spec: RunSpec[Any]) -> set[str]:
