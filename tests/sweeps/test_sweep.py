@@ -1,5 +1,6 @@
 """`sweep` under real Tune."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -241,7 +242,9 @@ def test_a_misspelt_metric_ends_the_sweep_at_its_first_result(small_ray, tmp_pat
 
 
 @pytest.mark.slow
-def test_ctrl_c_and_a_time_budget_leave_a_sweep_that_goes_on(small_ray, tmp_path):
+def test_ctrl_c_and_a_time_budget_leave_a_sweep_that_goes_on(
+    small_ray, tmp_path, caplog, monkeypatch
+):
     class Interrupt(tune.Callback):
         def on_trial_result(self, result, **_):
             if result["training_iteration"] == 2:
@@ -253,7 +256,9 @@ def test_ctrl_c_and_a_time_budget_leave_a_sweep_that_goes_on(small_ray, tmp_path
     call = {"space": RATES | {"epoch_s": 0.4}, "path": tmp_path, "metric": "val_loss"}
     with pytest.raises(KeyboardInterrupt):
         sweep(quick(), callbacks=[Interrupt()], **call)
+    monkeypatch.setattr(logging.getLogger("ray"), "handlers", [caplog.handler])
     reached = len(sweep(quick(), time_budget_s=2, **call).history)
+    assert "Reached timeout" not in caplog.text
     history = sweep(quick(), max_iterations=reached + 2, **call).history
     for name in ("training_iteration", "epoch"):
         assert history[name].tolist() == list(range(1, reached + 3))

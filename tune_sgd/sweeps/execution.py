@@ -41,11 +41,7 @@ _TUNES_NOTES = (
     "Failed to fetch metrics",
     "Reached timeout of",
 )
-_TUNES_LOGGERS = (
-    "ray.tune.stopper.timeout",
-    "ray.tune.tune",
-    "ray.tune.analysis.experiment_analysis",
-)
+_TUNES_LOGGERS = ("ray", "ray.tune.tune", "ray.tune.analysis.experiment_analysis")
 #: Without these, Tune prints every trial's traceback and a banner, even at `verbose=0`.
 _QUIET = {"TUNE_PRINT_ALL_TRIAL_ERRORS": "0", "RAY_AIR_NEW_OUTPUT": "0"}
 
