@@ -20,7 +20,8 @@ from tests.trials import spec_of
 from tune_sgd.runners.function.settings import FunctionSettings
 from tune_sgd.runners.operator.settings import OperatorSettings
 
-needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP needs torch 2.13")
+HAS_FSDP = torch.__version__ >= "2.13"
+needs_fsdp = pytest.mark.skipif(not HAS_FSDP, reason="FSDP needs torch 2.13")
 DATA = toys.points(48, classes=3)
 
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests import toys
+from tests.contract.subjects import needs_fsdp
 from tests.function import scripts
 from tests.function.scripts import evaluate, one_epoch, parts
 from tests.trials import spec_of
@@ -95,7 +96,9 @@ def test_each_checkpoint_gives_its_score_and_resumes_exactly(trials, tmp_path, h
     assert not nn.modules.module._global_forward_pre_hooks
 
 
-@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "strategy", ["ddp", pytest.param("fsdp", marks=[pytest.mark.slow, needs_fsdp])]
+)
 def test_on_two_workers(trials, tmp_path, strategy):
     settings = GOAL | {"strategy": strategy}
     trials.of(scoring("prepared"), 2, None, settings).rows(1)

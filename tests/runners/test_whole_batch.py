@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from tests import toys
+from tests.contract.subjects import HAS_FSDP
 from tests.function import scripts
 from tests.operator.test_exactness import OwnStep
 from tests.quick_trainer import begin
@@ -96,14 +97,16 @@ def with_a_copy(model, inputs, target, trial):
 def test_gather_passes_the_gradient(trials):
     for loss_of in (contrastive, dice, summed, against_all):
         assert_as_one_process(trials, learning(loss_of))
-    assert_as_one_process(trials, learning(contrastive), strategy="fsdp")
+    if HAS_FSDP:
+        assert_as_one_process(trials, learning(contrastive), strategy="fsdp")
     assert_as_one_process(trials, learning(against_all), backend="gloo")
 
 
 def test_a_functions_batch_norm_sees_the_whole_batch(trials):
     for loss_of in (plain_loss, masked, recomputed, with_a_copy, contrastive):
         assert_as_one_process(trials, learning(loss_of, Normed))
-    assert_as_one_process(trials, learning(plain_loss, Normed), strategy="fsdp")
+    if HAS_FSDP:
+        assert_as_one_process(trials, learning(plain_loss, Normed), strategy="fsdp")
     assert_as_one_process(trials, learning(plain_loss, Normed, 50), sync_batch_norm=True)
     for size, setting in ((48, None), (8, False)):
         with pytest.raises(AssertionError):
@@ -150,7 +153,8 @@ def test_an_operators_batch_norm_sees_the_whole_batch(trainer):
     expected = toys.plain_training(batches, model_creator=toys.batch_norm_mlp)
     run = trainer(**settings)
     own_step = {"training_operator_cls": OwnStep}
-    for more in ({}, {"strategy": "ps"}, {"strategy": "fsdp"}, own_step):
+    sharded = [{"strategy": "fsdp"}] if HAS_FSDP else []
+    for more in ({}, {"strategy": "ps"}, *sharded, own_step):
         begin(run, **settings, **more).train()
         toys.assert_close(toys.flat(run.get_model()), expected, 1e-4)
     assert not begin(run, **settings, training_operator_cls=Peeking).train()["diverged"]

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from tests import toys
+from tests.contract.subjects import HAS_FSDP, needs_fsdp
 from tests.function import scripts
 from tests.quick_trainer import begin
 from tune_sgd import SettingsError, TrainingOperator
@@ -74,7 +75,8 @@ def test_a_functions_scores_are_those_of_the_whole_set(trials):
         assert_as_one_process(trials, scoring(score))
     stream = scoring(lambda *args: no_means(*rows_of(*args[:2])), toys.Stream(VALIDATION))
     assert_as_one_process(trials, stream)
-    assert_as_one_process(trials, scoring(gathering), strategy="fsdp")
+    if HAS_FSDP:
+        assert_as_one_process(trials, scoring(gathering), strategy="fsdp")
 
 
 def test_shard_validation_splits_it(trials):
@@ -171,7 +173,9 @@ class Reducing(TrainingOperator):
         return summed(count)
 
 
-@pytest.mark.parametrize("more", [{}, {"virtual_workers": 3}, {"strategy": "fsdp"}])
+@pytest.mark.parametrize(
+    "more", [{}, {"virtual_workers": 3}, pytest.param({"strategy": "fsdp"}, marks=needs_fsdp)]
+)
 def test_an_operators_scores_are_those_of_the_whole_set(trainer, more):
     settings = toys.REGRESSION | more | {"model_creator": toys.classifier, "batch_size": 23}
     settings |= {"data_creator": toys.class_data, "loss_creator": nn.CrossEntropyLoss}

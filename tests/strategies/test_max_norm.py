@@ -4,6 +4,7 @@ import pytest
 from torch import nn
 
 from tests import toys
+from tests.contract.subjects import needs_fsdp
 from tests.function import scripts
 from tests.operator.test_exactness import OwnStep
 from tests.quick_trainer import begin
@@ -45,7 +46,9 @@ def test_an_operator_learns_what_one_process_does(trainer):
         toys.assert_close(run, toys.plain_training(model_creator=Binned))
 
 
-@pytest.mark.parametrize("more", [{"tied": True}, {"settings": {"strategy": "fsdp"}}])
+@pytest.mark.parametrize(
+    "more", [{"tied": True}, pytest.param({"settings": {"strategy": "fsdp"}}, marks=needs_fsdp)]
+)
 def test_what_cannot_be_right_is_refused(trials, more):
     with pytest.raises(SettingsError, match="max_norm"):
         trials.of(train, **more).rows()
