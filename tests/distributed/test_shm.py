@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import signal
@@ -13,8 +14,10 @@ from torch import nn
 
 from tests import toys
 from tests.faults import too_small
+from tests.quick_trainer import begin
 from tests.toys import PLAIN, assert_close, plain_training
 from tune_sgd import ReplicaError, SettingsError, TrainingOperator
+from tune_sgd.distributed.packing import Packing
 from tune_sgd.distributed.shm import segment
 from tune_sgd.strategies.shards import Exchange, split_into_rounds
 
@@ -123,6 +126,19 @@ def test_the_segment_is_nameless_private_and_bounded(trainer):
     run.train(2)
     assert run.apply_all_workers(inspect) == [(True, 0o600, 0, 4 << 20)] * 2
     assert {name for name in set(os.listdir("/dev/shm")) - before if "sem.mp" not in name} == set()
+
+
+def test_a_warm_pool_keeps_no_layout_of_an_ended_run(trainer):
+    def count(_):
+        return sum(type(each) is Packing for each in gc.get_objects())
+
+    run = trainer()
+    counts = []
+    for _ in range(3):
+        begin(run, **toys.REGRESSION, num_workers=2).train()
+        counts.append(run.apply_all_operators(count))
+    assert min(counts[0]) > 0
+    assert counts[2] == counts[0]
 
 
 def test_a_rank_that_waits_long_sleeps(trainer):

@@ -1,6 +1,7 @@
 """backend="shm": the collectives of training through shared memory, with gloo for the rest."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -31,10 +32,13 @@ class SharedMemoryCommunicator(Communicator):
         self._slot_bytes = min(_SLOT_BYTES, _MOST_BYTES // (2 * self.size) // 64 * 64)
         self.round_bytes = self._slot_bytes
         block, self._pipes = segment.connect(gloo, 2 * self.size * self._slot_bytes, timeout_s)
-        memory = torch.frombuffer(block, dtype=torch.uint8).view(2, self.size, -1)
+        self._memory = torch.frombuffer(block, dtype=torch.uint8).view(2, self.size, -1)
         # Cached, because making a view takes longer than adding a small gradient.
-        self._views = functools.lru_cache(256)(functools.partial(_views, memory))
-        self._places = functools.lru_cache(1024)(functools.partial(_places, memory))
+        self._views = functools.lru_cache(256)(functools.partial(_views, self._memory))
+        #: Weak, since a warm pool outlives each trial's packings.
+        self._placed: weakref.WeakKeyDictionary[Packing, dict[tuple[int, ...], Tensors]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._turn = 0
         #: If the last use of the slots was a `reduce_scatter`, its packings.
@@ -144,6 +148,14 @@ class SharedMemoryCommunicator(Communicator):
         fits = flat.nbytes <= self._slot_bytes
         return (flat,) if fits else flat.split(self._slot_bytes // flat.itemsize)
 
+    def _places(self, turn: int, rank: int, packing: Packing, start: int = 0) -> Tensors:
+        """Where the packing's tensors lie in a rank's slot."""
+        known = self._placed.setdefault(packing, {})
+        key = turn, rank, start
+        if key not in known:
+            known[key] = _packed_views(self._memory, turn, rank, packing, start)
+        return known[key]
+
     def _next_slots(self, dtype: torch.dtype, length: int) -> Tensors:
         return self._views(self._next_turn(), dtype, length)
 
@@ -164,8 +176,8 @@ def _views(memory: torch.Tensor, turn: int, dtype: torch.dtype, length: int) -> 
 
 
 @torch.inference_mode(False)
-def _places(
-    memory: torch.Tensor, turn: int, rank: int, packing: Packing, start: int = 0
+def _packed_views(
+    memory: torch.Tensor, turn: int, rank: int, packing: Packing, start: int
 ) -> Tensors:
     return packing.views(memory[turn, rank].view(packing.dtype)[start:])
 
