@@ -13,6 +13,12 @@ from tests import toys
 from tune_sgd import PyTorchTrainer, TrainingOperator
 
 
+def start_unforked(cpus):
+    """A forked worker's own memory also grows as it writes to inherited pages, which is no leak."""
+    os.environ["TUNE_SGD_FORK"] = "0"
+    common.start_ray(num_cpus=cpus)
+
+
 def footprint(who):
     if os.getenv("TUNE_SGD_CHECKING"):
         return {}  # The check would refuse these, which do differ with the number of workers.
@@ -81,7 +87,7 @@ def pools_at_once():
 
 
 if __name__ == "__main__":
-    common.start_ray(num_cpus=4)
+    start_unforked(cpus=4)
     many_trials()
     pools_at_once()
     common.finish()

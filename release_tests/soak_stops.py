@@ -9,7 +9,7 @@ from pathlib import Path
 import common
 import psutil
 from ray import tune
-from soak_pools import footprint
+from soak_pools import footprint, start_unforked
 from torch.utils.data import DataLoader
 
 import tune_sgd
@@ -40,7 +40,7 @@ def train(config, trial):
 
 
 if __name__ == "__main__":
-    common.start_ray(num_cpus=3)
+    start_unforked(cpus=3)
     with tempfile.TemporaryDirectory() as folder:
         analysis = tune.run(
             tune_sgd.as_trainable(train, num_workers=2),
